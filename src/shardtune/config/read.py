@@ -9,7 +9,7 @@ from shardtune.config.run_file import without_defaults
 from shardtune.config.settings import Setting, Settings, normalize, read_settings, suggestion
 from shardtune.config.trainers.accelerate import read_accelerate_environment, read_accelerate_file
 from shardtune.config.trainers.table import Translation
-from shardtune.config.trainers.translate import trainer_hint, translate
+from shardtune.config.trainers.translate import TABLES, trainer_hint, translate
 from shardtune.config.validate import validate
 from shardtune.console import notice
 from shardtune.errors import UserError
@@ -39,8 +39,7 @@ def read_options(
 
     if trainer := sources["from"]:
         translation = translate(trainer, settings, world_size)
-        # Without bf16 or fp16, from any source, Transformers computes in fp32. That script loads its model in bf16.
-        precision = Setting("bf16" if trainer == "run-fsdp-qlora" else "fp32", "precision")
+        precision = Setting(TABLES[trainer].precision, "precision")
         settings = {"precision": precision} | hardware | translation.options | translation.native
         _tell(translation)
         if for_plan and translation.uses_default_data:

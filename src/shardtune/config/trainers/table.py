@@ -85,6 +85,8 @@ class Table:
     unused: Mapping[str, str] = field(default_factory=dict)
     # Accepted values, separated by `|`, to the keys that would change the result with any other.
     only: Mapping[str, str] = field(default_factory=dict)
+    # Without bf16 or fp16 from any source, Transformers computes in fp32.
+    precision: str = "fp32"
 
     def knows(self, key: str) -> bool:
         listed = _find(self.unused, key) or _find(self.only, key)

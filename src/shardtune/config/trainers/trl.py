@@ -170,4 +170,6 @@ RUN_FSDP_QLORA = Table(
     base.RENAMED | {"model_id": "model", "max_seq_len": "max_seq_length"},
     base.UNUSED,
     base.ONLY,
+    # The script loads its model in it.
+    precision="bf16",
 )
