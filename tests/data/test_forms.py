@@ -83,7 +83,7 @@ def test_token_rows_need_no_tokenizer(tmp_path):
     ]
     data = prepare(tmp_path, rows)
     assert [one.sequences[0].labels.tolist() for one in data.train] == [[-100, 6, -100], [5, 9], [-100, -100, 3]]
-    assert (data.trained_token_ids().tolist(), data.largest_token_id) == ([3, 6, 9], 9)
+    assert (data.trained_token_ids.tolist(), data.largest_token_id) == ([3, 6, 9], 9)
     with pytest.raises(UserError, match="no tokenizer"):
         prepare(tmp_path, [{"text": "a"}])
 

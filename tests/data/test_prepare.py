@@ -78,7 +78,7 @@ def test_val_size_picks_the_rows_that_datasets_picks(llama, size):
     expected = datasets.Dataset.from_list(rows).train_test_split(size, seed=3)
     assert ids(data.evals["validation"]) == sorted(expected["test"]["input_ids"])
     assert ids(data.train) == sorted(expected["train"]["input_ids"])
-    assert data.trained_token_ids().tolist() == [index for _, index in ids(data.train)]
+    assert data.trained_token_ids.tolist() == [index for _, index in ids(data.train)]
 
 
 def test_pieces_of_one_row_are_held_out_together(llama):

@@ -69,6 +69,7 @@ class Data:
     def fingerprint(self) -> str:
         return self.train.fingerprint
 
+    @cached_property
     def trained_token_ids(self) -> np.ndarray:
         return self.train.trained_token_ids(self.largest_token_id)
 

@@ -72,7 +72,7 @@ def _may_train_token_rows(options: Options, source: ModelSource, data: Data | No
     # The tokenizer's EOS follows the chat template, so it may be one that the base has never seen.
     ends = getattr(source.config.get_text_config(), "eos_token_id", None)
     special = data.tokenizer.added_tokens_decoder.keys() - set(ends if isinstance(ends, list) else [ends])
-    return not special.isdisjoint(data.trained_token_ids().tolist())
+    return not special.isdisjoint(data.trained_token_ids.tolist())
 
 
 def take_inventory(options: Options, source: ModelSource, data: Data | None = None) -> Inventory:

@@ -65,7 +65,7 @@ class Engine:
         self._uses_dropout &= options.objective == "sft"
         self.packing = packing_for(source.config, options.share_prefixes and not self._uses_dropout)
         _check_token_ids(options, source, data)
-        trained_ids = data.trained_token_ids() if steps else ()
+        trained_ids = data.trained_token_ids if steps else ()
         self.prepared = prepare_model(options, source, placement, ranks, data.tokenizer, self.packing, trained_ids)
         self.model = self.prepared.root.train(self._uses_dropout)
         self.parameter_counts = count_parameters(self.model)
