@@ -8,12 +8,15 @@ a sum of widths that do: 3 bits are stored as 2 and 1.
 import functools
 from typing import Literal, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from shardtune.kernels.compiled import eager_pieces, kernel
 
 Table = tuple[float, ...] | Literal["integer", "e4m3"]
+# Of 32 bits, in an AVX-512 vector.
+_LANES = 16
 
 
 def _widths(bits: int) -> list[int]:
@@ -59,12 +62,13 @@ def unpack_codes(packed: Tensor, bits: int) -> Tensor:
     return torch.cat(_planes(packed, bits), dim=1)
 
 
-def _select(bits: list[Tensor], table: tuple[float, ...]) -> Tensor | float:
-    """`table[codes]` as a tree of selections, which compiles to vector instructions where a look-up does not."""
-    if not bits:
-        return table[0]
-    half = len(table) // 2
-    return torch.where(bits[0], _select(bits[1:], table[half:]), _select(bits[1:], table[:half]))
+def _select(masks: list[Tensor], words: list[int]) -> Tensor | int:
+    """The word whose index the masks spell. This compiles to vector instructions, and a look-up does not."""
+    if not masks:
+        return words[0]
+    lower, upper = words[: len(words) // 2], words[len(words) // 2 :]
+    differences = [low ^ high for low, high in zip(lower, upper, strict=True)]
+    return (masks[0] & _select(masks[1:], differences)) ^ _select(masks[1:], lower)
 
 
 def _e4m3(codes: Tensor) -> Tensor:
@@ -75,27 +79,48 @@ def _e4m3(codes: Tensor) -> Tensor:
 
 
 @functools.cache
-def _table_tensor(table: Table, device: torch.device) -> Tensor:
-    return _e4m3(torch.arange(256, device=device)) if table == "e4m3" else torch.tensor(table, device=device)
+def _entries(table: Table, device: torch.device, in_pairs: bool) -> Tensor:
+    """`in_pairs`, two neighbouring codes are one 16-bit index, and their two values one 64-bit entry."""
+    values = _e4m3(torch.arange(256, device=device)) if table == "e4m3" else torch.tensor(table, device=device)
+    if not in_pairs:
+        return values
+    pairs = values.new_zeros(len(values), 256, 2)
+    pairs[:, : len(values), 0], pairs[:, :, 1] = values, values[:, None]
+    return pairs.view(torch.int64).flatten()
 
 
-def _values(codes: Tensor, table: Table) -> Tensor:
-    if table == "integer":
-        return codes.float()
-    if not torch.compiler.is_compiling():
-        return _table_tensor(table, codes.device).index_select(0, codes.flatten().int()).view(codes.shape)
-    if table == "e4m3":
-        return _e4m3(codes)
-    bits = [(codes & (1 << bit)).float() > 0 for bit in reversed(range(len(table).bit_length() - 1))]
-    return cast(Tensor, _select(bits, table))
+def _looked_up(codes: Tensor, table: Table) -> Tensor:
+    in_pairs = codes.shape[1] % 2 == 0
+    places = (codes.view(torch.uint16) if in_pairs else codes).long()
+    return _entries(table, codes.device, in_pairs).expand(len(codes), -1).gather(1, places).view(torch.float32)
+
+
+@torch.compiler.assume_constant_result
+def _as_words(table: tuple[float, ...]) -> list[int]:
+    return np.array(table, np.float32).view(np.int32).tolist()
+
+
+def _selected(packed: Tensor, bits: int, table: tuple[float, ...]) -> list[Tensor]:
+    # PyTorch's compiler converts integers with vector instructions only in loops of one vector's length.
+    runs = packed.split(_LANES, dim=1) if packed.is_cpu and packed.shape[1] <= 4 * _LANES else [packed]
+    code_bits = range(len(table).bit_length() - 2, -1, -1)
+    masks = [
+        [(run.int() << 31 - first - bit) >> 31 for bit in code_bits] for first in range(0, 8, bits) for run in runs
+    ]
+    return [cast(Tensor, _select(run, _as_words(table))).view(torch.float32) for run in masks]
 
 
 @kernel
 def _decode(packed: Tensor, scale: Tensor, zero: Tensor | int, bits: int, table: Table, dtype: torch.dtype) -> Tensor:
-    planes = [_values(plane, table) for plane in _planes(packed, bits)]
-    if table == "integer":
-        planes = [plane - zero for plane in planes]
-    return torch.cat([(plane * scale).to(dtype) for plane in planes], dim=1)
+    if not torch.compiler.is_compiling():
+        codes = unpack_codes(packed, bits)
+        values = codes.float().sub_(zero) if table == "integer" else _looked_up(codes, table)
+        return values.mul_(scale.float()).to(dtype)
+    if isinstance(table, tuple):
+        runs = _selected(packed, bits, table)
+    else:
+        runs = [_e4m3(plane) if table == "e4m3" else plane.float() - zero for plane in _planes(packed, bits)]
+    return torch.cat([(run * scale).to(dtype) for run in runs], dim=1)
 
 
 def decode_groups(
