@@ -10,7 +10,7 @@ def growth_of_a_heap_with_holes(limited):
     """Each block is too large for the holes before it, which untouched tensors keep apart."""
     tune_host_memory()
     limit, before, most, kept = HeapLimit(), resident_bytes(), 0, []
-    for index in range(48):
+    for index in range(72):
         block = torch.ones(BLOCK + index * 2**16, dtype=torch.uint8)
         kept.append(torch.empty(len(block) + 2**12, dtype=torch.uint8).untyped_storage())
         del block

@@ -1,15 +1,17 @@
 """How a run on the CPU uses host memory."""
 
 import ctypes
+import functools
 import os
 import platform
 
 import psutil
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
-# The most that glibc accepts. Larger blocks still go back to the system when they are freed.
-_LARGEST_REUSED_BLOCK = 2**25
-MOST_IDLE_BYTES = 384 * 2**20
+# Larger blocks go back to the system when they are freed. Before 2.35, glibc refuses the second size.
+_LARGEST_REUSED_BLOCKS = (2**25, 2**27)
+MOST_IDLE_BYTES = 640 * 2**20
+_process = functools.cache(psutil.Process)
 _LIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
@@ -20,7 +22,8 @@ def tune_host_memory(reuse: bool = True) -> None:
         os.environ.setdefault(cache, "128")
     # Otherwise glibc returns activations to the system after each step, and the next step faults every page in.
     if _LIBC:
-        _LIBC.mallopt(_MMAP_THRESHOLD, _LARGEST_REUSED_BLOCK if reuse else 2**20)
+        for size in _LARGEST_REUSED_BLOCKS if reuse else [2**20]:
+            _LIBC.mallopt(_MMAP_THRESHOLD, size)
         if reuse:
             _LIBC.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
 
@@ -41,4 +44,4 @@ class HeapLimit:
 
 
 def resident_bytes() -> int:
-    return psutil.Process().memory_info().rss
+    return _process(os.getpid()).memory_info().rss
