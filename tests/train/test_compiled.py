@@ -1,4 +1,9 @@
+import os
+import subprocess
+import sys
+
 import pytest
+import torch
 from torch._dynamo.utils import counters
 
 import shardtune
@@ -30,3 +35,20 @@ def test_new_lengths_compile_nothing_new(llama, tmp_path):
     [counts] = run_ranks(1, count_graphs, options | {"precision": "bf16", "batch_size": 2, "num_train_epochs": 1})
     assert len(counts) == 12
     assert counts[-1] == counts[0] > 0
+
+
+NORMALIZE = """
+import torch
+from shardtune.kernels.compiled import set_compiled
+from shardtune.kernels.norm import rms_norm
+set_compiled(True)
+x, weight = torch.randn(9, 64), torch.randn(64)
+torch.testing.assert_close(rms_norm(x, weight, 1e-5), torch.nn.functional.rms_norm(x, [64], weight, 1e-5))
+"""
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="needs two vector widths")
+def test_cpus_of_two_kinds_can_share_the_cache(tmp_path):
+    for capability in ("avx512", "avx2"):
+        environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "ATEN_CPU_CAPABILITY": capability}
+        subprocess.run([sys.executable, "-c", NORMALIZE], env=environment, check=True)
