@@ -28,10 +28,11 @@ from shardtune.data.example import Example, TokenSequence
 from shardtune.data.packs import build_pack
 from shardtune.errors import UserError
 from shardtune.kernels.visibility import Visibility
+from shardtune.model.attention import attend_within_packs
 from shardtune.model.checkpoint_skeleton import auto_class
 from shardtune.model.choice import choose_tuning
 from shardtune.model.families import REFUSED, check_family, packing_for
-from shardtune.model.fused import attend_within_packs, fuse_modules
+from shardtune.model.fused import fuse_modules
 from shardtune.model.source import ModelSource
 from tests.support.families import tiny_config, tiny_family
 from tests.support.first_step import ROWS, assert_same_step, first_step, load_reference, reference_step

@@ -10,14 +10,16 @@ from shardtune.errors import UserError
 from shardtune.kernels import eight_bit
 from shardtune.kernels.compiled import set_compiled
 from shardtune.kernels.loss import FrozenHeadLoss, LogitTransform, combine_slabs, score_trained_slab
+from shardtune.kernels.low_rank import LowRank
 from shardtune.kernels.matmul import linear
 from shardtune.kernels.norm import rms_norm
-from shardtune.kernels.projection import LowRank, project
+from shardtune.kernels.projection import project
 from shardtune.model.frozen import Stacked
 from shardtune.quant.weight import FrozenWeight, WeightFormat
 from tests.support.devices import DEVICE
 
 pytestmark = pytest.mark.gpu
+CUBES = tuple(torch.linspace(-1, 1, 16).pow(3).tolist())
 
 
 @pytest.fixture(params=[False, True], ids=["eager", "compiled"])
@@ -55,11 +57,11 @@ def random_weight(rows, format, order=None):
 @pytest.mark.parametrize(
     "format",
     [
-        WeightFormat(192, torch.float32, 4, 64, tuple(torch.linspace(-1, 1, 16).pow(3).tolist())),
+        *(WeightFormat(192, torch.float32, 4, group, CUBES) for group in (64, 3, 192)),
         WeightFormat(75, torch.float32, 3, 32, has_zero=True),
         WeightFormat(200, torch.float32, 8, 128, "e4m3"),
     ],
-    ids=["table", "3-bit", "fp8"],
+    ids=["table", "odd table", "wide table", "3-bit", "fp8"],
 )
 def test_decoding_is_exact(format, compiled):
     weight, codes, scale, zero = random_weight(37, format)
@@ -92,7 +94,37 @@ def test_projection(activation, tokens):
         gate, up = source.chunk(2, dim=1)
         x = (functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")) * up
     expected = x @ torch.cat([weights[0].decode(), weights[1].decode() + 0.7 * b @ a]).T
-    assert_same_function(project(source, weights, [LowRank(a, b, 0.7, 250)], activation), expected, [source, a, b])
+    found = project(source.clone(), weights, [LowRank(a, b, 0.7, 250)], activation)
+    assert_same_function(found, expected, [source, a, b])
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_adapters_of_any_ranks_share_an_input(seed):
+    pick = random.Random(seed)
+    x, base = leaf(7, 33), torch.randn(80, 33, device=DEVICE)
+    merged, adapters = base.clone(), []
+    for start in sorted(pick.sample([0, 20, 40, 60], pick.randint(1, 4))):
+        rank, rows = pick.choice([1, 5, 16, 70]), pick.randint(1, 20)
+        adapters.append(LowRank(leaf(rank, 33), leaf(rows, rank), pick.uniform(0.1, 3), start))
+        merged[start : start + rows] += adapters[-1].scale * adapters[-1].b @ adapters[-1].a
+    leaves = [x, *(factor for adapter in adapters for factor in adapter[:2])]
+    assert_same_function(project(x, [FrozenWeight.from_values(base)], adapters), x @ merged.T, leaves)
+
+
+def test_a_retained_graph_gives_its_gradient_again(compiled):
+    source, weight = leaf(40, 64), torch.randn(9, 32, device=DEVICE)
+    loss = project(source.clone(), [FrozenWeight.from_values(weight)], activation="silu").sum()
+    [expected] = torch.autograd.grad((functional.silu(source[:, :32]) * source[:, 32:] @ weight.T).sum(), source)
+    for retain_graph in (True, True, False):
+        torch.testing.assert_close(torch.autograd.grad(loss, source, retain_graph=retain_graph)[0], expected)
+
+
+def test_a_compiled_kernel_follows_each_calls_values_and_layout(compiled):
+    pick = random.Random(0)
+    for _ in range(30):
+        rows, epsilon, strided = pick.choice([2, 9, 32]), pick.choice([1e-5, 0.5]), pick.random() < 0.5
+        x, weight = leaf(rows, 64)[:, 32:] if strided else leaf(rows, 32), leaf(32)
+        assert_same_function(rms_norm(x, weight, epsilon), functional.rms_norm(x, [32], weight, epsilon), [x, weight])
 
 
 @pytest.mark.parametrize("seed", range(24))

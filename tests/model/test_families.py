@@ -5,9 +5,10 @@ import torch
 
 from shardtune.config.options import Options
 from shardtune.errors import UserError
+from shardtune.model.attention import PackAttention, attend_within_packs
 from shardtune.model.build import build_model
 from shardtune.model.choice import choose_tuning
-from shardtune.model.fused import GatedMLP, PackAttention, RMSNorm, attend_within_packs
+from shardtune.model.fused import GatedMLP, RMSNorm
 from shardtune.model.source import ModelSource
 from tests.support.commands import run_ranks
 from tests.support.families import tiny_config, tiny_family

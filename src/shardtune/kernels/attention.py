@@ -28,11 +28,16 @@ def attend(
     if scoring.softcap is None and sinks is None:
         if not dropout and _flash_applies(query, key, value):
             return flash_attention(query, key, value, visibility, scoring)
-        if dropout or (scoring.window is None and (not query.is_cpu or query.dtype != torch.bfloat16)):
+        if dropout or (scoring.window is None and not prefers_tiles(query)):
             return attention_by_sequence(query, key, value, visibility, scoring, dropout)
     elif dropout:
         raise UserError("Attention dropout cannot be combined with soft-capping or sinks. Set it to 0 in config.json.")
     return tiled_attention(query, key, value, visibility, scoring, sinks)
+
+
+def prefers_tiles(query: Tensor) -> bool:
+    """A CPU's fused kernel is slow in bf16, above all in its backward pass."""
+    return query.is_cpu and query.dtype == torch.bfloat16
 
 
 def _flash_applies(query: Tensor, key: Tensor, value: Tensor) -> bool:

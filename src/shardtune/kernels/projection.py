@@ -4,13 +4,14 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from shardtune.kernels import eight_bit
-from shardtune.kernels.activation import Activation, gated, gated_backward
+from shardtune.kernels.activation import Activation, gated, gated_backward_
+from shardtune.kernels.low_rank import Adapters, LowRank
 from shardtune.kernels.matmul import matmul, prefers_onednn
 
 # A CPU decodes this much of a weight at a time, so that it stays in the cache and reuses the last tile's pages.
@@ -26,24 +27,9 @@ class Decodable(Protocol):
 
     def split(self, axis: int, count: int) -> Sequence["Decodable"]: ...
 
+    def is_stored_as(self, dtype: torch.dtype) -> bool: ...
+
     def decode_stored(self, dtype: torch.dtype) -> Tensor: ...
-
-
-class LowRank(NamedTuple):
-    """Adds `scale * b @ a` to the weight's rows from `start` on."""
-
-    a: Tensor
-    b: Tensor
-    scale: float
-    start: int = 0
-
-
-class _Span(NamedTuple):
-    """One adapter's columns in the output, and in the product of the input with every adapter's `a`."""
-
-    outputs: slice
-    ranks: slice
-    scale: float
 
 
 _base_matmul_dtype: torch.dtype | None = None
@@ -71,7 +57,7 @@ def _times_weight(left: Tensor, weight: Decodable, kept_axis: int, out: Tensor |
 
     count = -(-math.prod(weight.shape) * left.itemsize // CPU_TILE_BYTES)
     # An 8-bit product would round `left` again for each tile.
-    if count == 1 or not left.is_cpu or _base_matmul_dtype:
+    if count == 1 or not left.is_cpu or _base_matmul_dtype or weight.is_stored_as(left.dtype):
         return product(weight, out)
     if prefers_onednn(left):
         left = left.contiguous()
@@ -86,7 +72,7 @@ def _times_weight(left: Tensor, weight: Decodable, kept_axis: int, out: Tensor |
 @dataclass(frozen=True)
 class _Layer:
     weights: Sequence[Decodable]
-    spans: list[_Span]
+    adapters: Adapters
     activation: Activation | None
 
     @property
@@ -127,7 +113,7 @@ class _Gradients(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, source: Tensor, layer: _Layer, *factors: Tensor) -> tuple[Tensor | None, ...]:
         x = gated(source, layer.activation) if layer.activation else source.detach()
-        reduced = x @ _joined(factors[::2]).to(x.dtype).T if factors else None
+        reduced = x @ layer.adapters.stacked_a(factors, x.dtype).T if factors else None
         ctx.layer = layer
         ctx.save_for_backward(source if factors or layer.activation else None, reduced, *factors)
         ctx.mark_non_differentiable(*([x] if reduced is None else [x, reduced]))
@@ -139,37 +125,29 @@ class _Gradients(torch.autograd.Function):
         source, reduced, *factors = ctx.saved_tensors
         layer, grad = ctx.layer, grad.contiguous()
         if factors:
-            pairs = zip(layer.spans, factors[1::2], strict=True)
-            grad_reduced = _joined(
-                [(grad[:, span.outputs] @ b.to(grad.dtype)).mul_(span.scale) for span, b in pairs], 1
-            )
+            grad_reduced = layer.adapters.reduced_gradient(grad, factors)
 
         grad_source, x = None, source
         if ctx.needs_input_grad[0]:
             grad_source = layer.times_base_transposed(grad)
             if factors:
-                grad_source.addmm_(grad_reduced, _joined(factors[::2]).to(grad.dtype))
+                grad_source.addmm_(grad_reduced, layer.adapters.stacked_a(factors, grad.dtype))
             if layer.activation:
-                grad_source, x = gated_backward(grad_source, source, layer.activation)
+                # A retained graph will read `source` again.
+                spare = source.clone() if torch._C._autograd._get_current_graph_task_keep_graph() else source.detach()
+                grad_source, x = gated_backward_(grad_source, spare, layer.activation)
         elif layer.activation:
             x = gated(source, layer.activation)
 
-        grad_factors = []
-        if factors:
-            grad_a = grad_reduced.T @ x
-            for span in layer.spans:
-                grad_factors += [grad_a[span.ranks], grad[:, span.outputs].T @ (reduced[:, span.ranks] * span.scale)]
+        grad_factors = layer.adapters.factor_gradients(grad, grad_reduced, x, reduced) if factors else ()
         return grad_source, None, *grad_factors
 
 
 class _Output(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, stand_in: Tensor, x: Tensor, reduced: Tensor, layer: _Layer, factors_b: list[Tensor]
-    ) -> Tensor:
+    def forward(ctx: Any, stand_in: Tensor, x: Tensor, reduced: Tensor, layer: _Layer, factors: list[Tensor]) -> Tensor:
         out = layer.times_base(x)
-        for span, b in zip(layer.spans, factors_b, strict=True):
-            out[:, span.outputs].addmm_(reduced[:, span.ranks], b.to(x.dtype).T, alpha=span.scale)
+        layer.adapters.add_updates(out, reduced, factors)
         return out
 
     @staticmethod
@@ -177,21 +155,14 @@ class _Output(torch.autograd.Function):
         return grad, None, None, None, None
 
 
-def _joined(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim=axis)
-
-
 def project(
     x: Tensor, weights: Sequence[Decodable], adapters: Sequence[LowRank] = (), activation: Activation | None = None
 ) -> Tensor:
     """`x @ (weights + adapters).T`, with the weights' rows one after another.
 
-    With `activation`, `x` is the joined output of a gate and an up projection, to be activated first.
+    With `activation`, `x` is the joined output of a gate and an up projection, to be activated first. The backward
+    pass overwrites it.
     """
-    spans, rank = [], 0
-    for a, b, scale, start in adapters:
-        spans.append(_Span(slice(start, start + len(b)), slice(rank, rank + len(a)), scale))
-        rank += len(a)
-    layer = _Layer(weights, spans, activation)
+    layer = _Layer(weights, Adapters(adapters), activation)
     factors = [factor for adapter in adapters for factor in (adapter.a, adapter.b)]
-    return _Output.apply(*_Gradients.apply(x, layer, *factors), layer, factors[1::2])
+    return _Output.apply(*_Gradients.apply(x, layer, *factors), layer, factors)

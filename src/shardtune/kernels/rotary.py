@@ -8,25 +8,30 @@ from torch import Tensor
 from shardtune.kernels.compiled import kernel
 
 
-@kernel
-def _turn(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+def _turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     first, second = x.float().chunk(2, dim=2)
-    cos, sin = cos[:, None, : first.shape[2]], direction * sin[:, None, : first.shape[2]]
     return torch.cat([(first * cos - second * sin).to(x.dtype), (second * cos + first * sin).to(x.dtype)], dim=2)
+
+
+@kernel
+def _turn(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, direction: int) -> tuple[Tensor, Tensor]:
+    half = query.shape[2] // 2
+    cos, sin = cos[:, None, :half], direction * sin[:, None, :half]
+    return _turned(query, cos, sin), _turned(key, cos, sin)
 
 
 class _Rotation(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(cos, sin)
-        return _turn(x, cos, sin, 1)
+        return _turn(query, key, cos, sin, 1)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad_query: Tensor, grad_key: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
-        return _turn(grad.contiguous(), cos, sin, -1), None, None
+        return *_turn(grad_query.contiguous(), grad_key.contiguous(), cos, sin, -1), None, None
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotate `[tokens, heads, size]` by Transformers' `[tokens, size]` tables, whose two halves are equal."""
-    return _Rotation.apply(x, cos, sin)
+def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Rotate `[tokens, heads, size]` tensors by Transformers' `[tokens, size]` tables, whose two halves are equal."""
+    return _Rotation.apply(query, key, cos, sin)

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout
 
 from shardtune.kernels.activation import Activation
+from shardtune.kernels.low_rank import LowRank
 from shardtune.kernels.matmul import linear
-from shardtune.kernels.projection import Decodable, LowRank, project
+from shardtune.kernels.projection import Decodable, project
 from shardtune.model.frozen import Frozen, Stacked, meta_parameter
 from shardtune.model.matrices import Matrix
 from shardtune.model.tuning import Tuning
@@ -103,7 +104,11 @@ class FrozenLinear(Projection):
 
 
 def can_fuse(layers: Sequence[nn.Module]) -> bool:
-    return all(isinstance(layer, FrozenLinear) and layer.is_plain for layer in layers)
+    """Fused layers are not called, so a hook on one of them would not run."""
+    return all(
+        isinstance(layer, FrozenLinear) and layer.is_plain and not (layer._forward_hooks or layer._forward_pre_hooks)
+        for layer in layers
+    )
 
 
 def project_together(x: Tensor, layers: Sequence[FrozenLinear], activation: Activation | None = None) -> Tensor:

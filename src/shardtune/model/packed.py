@@ -11,7 +11,8 @@ from shardtune.data.packs import Pack, Packing
 from shardtune.errors import UserError
 from shardtune.kernels.loss import LogitTransform
 from shardtune.kernels.visibility import Visibility, upload
-from shardtune.model.fused import GatedMLP, attend_within_packs
+from shardtune.model.attention import attend_within_packs
+from shardtune.model.fused import GatedMLP
 from shardtune.model.layers import decoder_layers
 
 # Small enough that a cap leaves the first unchanged, and large enough that it flattens the last.

@@ -15,6 +15,7 @@ from shardtune.kernels.compiled import set_compiled
 from shardtune.kernels.eight_bit import check_hardware
 from shardtune.kernels.projection import set_base_matmul
 from shardtune.model.adapter import starting_values
+from shardtune.model.attention import fuse_batch_attention
 from shardtune.model.build import Formats, build_model
 from shardtune.model.choice import choose_tuning
 from shardtune.model.frozen import Frozen
@@ -59,6 +60,8 @@ def assemble(
     """The sharded model, allocated but not filled, and its root: a `PackedModel` if `packing` is given."""
     model = build_model(source, tuning, dtype, formats)
     save_activation_memory(model, placement)
+    if not packing:
+        fuse_batch_attention(model)
     root = PackedModel(model, packing, ranks.device) if packing else model
     slabs = [module for module in model.modules() if isinstance(module, Slab)]
     replicated = _replicated(model, tuning, placement)

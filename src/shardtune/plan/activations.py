@@ -92,8 +92,8 @@ def _decoding(products: tuple[Product, ...], run: Pass) -> int:
     if not run.on_gpu and not run.eight_bit and all(product.group < product.columns for product in dense):
         weights = min(weights, CPU_TILE_BYTES // run.itemsize)
     weights = max([weights, *experts])
-    piece = min(weights, 2**24 if run.on_gpu else 2**18)
-    decoded = weights * run.itemsize + (0 if run.compiled else 8 * piece)
+    piece = min(weights, 2**24 if run.on_gpu else 2**19)
+    decoded = weights * run.itemsize + (0 if run.compiled else 9 * piece)
     if not run.eight_bit:
         return decoded
     # Both factors in 8 bits, and their product in 32. Eager code makes fp32 copies of each on the way.
@@ -112,7 +112,9 @@ def _mlp(shape: LayerShape, run: Pass, tokens: int) -> _Block:
     routed = sum(product.uses * shape.width for product in downs if product.experts)
     saved = _adapters(products, run) + size * (_saves_input(ups) * shape.width + expanded + 2 * routed)
     if shape.fused_mlp and not any(product.trained or product.dropout or product.dora for product in products):
-        forward, backward = size * inner, size * inner * (4 if run.compiled else 6)
+        # Eager code makes a few copies of the piece of rows that it is working on.
+        exchanging = 4 * size * min(inner, (2**23 if run.on_gpu else 2**18) / tokens)
+        forward, backward = size * inner, size * inner + (0 if run.compiled else exchanging)
     else:
         saved += size * inner * ((expanded > inner) + _saves_input(downs) + 3 * shape.stepwise_activation)
         forward, backward = size * (inner + 2 * routed), size * (2 * inner + 2 * routed)

@@ -1,0 +1,62 @@
+"""The model from `shardtune.load` on the kinds of batch that people pass, against Transformers and PEFT."""
+
+import pytest
+import torch
+
+import shardtune
+from tests.support.commands import run_ranks
+from tests.support.families import tiny_family
+from tests.support.reference import load_peft, write_adapter
+
+IDS = torch.randint(3, 259, (3, 11), generator=torch.Generator().manual_seed(0))
+BATCHES = {
+    "whole rows": {"input_ids": IDS},
+    "shorter than the window": {"input_ids": IDS[:2, :4]},
+    "padded": {"input_ids": IDS, "attention_mask": (torch.arange(11) < torch.tensor([[11], [4], [8]])).long()},
+    "packed": {"input_ids": IDS[:2], "position_ids": torch.stack([torch.arange(11) % 4, torch.arange(11) % 7])},
+}
+
+
+def run_batches(model):
+    model.train()
+    with torch.inference_mode():
+        model(**BATCHES["whole rows"], use_cache=False)
+    results = {}
+    for name, batch in BATCHES.items():
+        model.zero_grad()
+        # Nothing that padding predicts is defined.
+        real = batch.get("attention_mask", batch["input_ids"]) > 0
+        output = model(**batch, labels=batch["input_ids"].masked_fill(~real, -100), use_cache=False)
+        output.loss.backward()
+        norms = sorted(float(parameter.grad.norm()) for parameter in model.parameters() if parameter.requires_grad)
+        results[name] = output.logits[real].flatten().tolist(), norms
+    return results
+
+
+def run_ours(folder, adapter, precision):
+    return run_batches(shardtune.load(folder, adapter=adapter, precision=precision))
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.05)])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "mistral", "gemma3_text"])
+def test_logits_and_gradients_match(family, precision, tolerance, tmp_path):
+    folder = tiny_family(tmp_path / "model", family)
+    adapter = write_adapter(folder, tmp_path / "adapter")
+    [found] = run_ranks(1, run_ours, folder, adapter, precision)
+    for name, expected in run_batches(load_peft(folder, adapter)).items():
+        for ours, theirs in zip(map(torch.tensor, found[name]), map(torch.tensor, expected), strict=True):
+            assert (ours - theirs).norm() < tolerance * theirs.norm(), name
+
+
+def hooked_projections(folder):
+    model, seen = shardtune.load(folder, precision="fp32"), []
+    plain = model(IDS).logits
+    for name in ("self_attn.k_proj", "mlp.up_proj"):
+        module = model.get_submodule(f"model.layers.0.{name}")
+        module.register_forward_hook(lambda _module, _inputs, output: seen.append(output.shape[:-1]))
+    torch.testing.assert_close(model(IDS).logits, plain)
+    return seen
+
+
+def test_a_hook_on_a_projection_sees_the_batch(llama):
+    assert run_ranks(1, hooked_projections, llama) == [[IDS.shape, IDS.shape]]
