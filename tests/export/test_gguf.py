@@ -137,7 +137,12 @@ def test_llama_cpp_repeats_a_tuned_smollm2_on_the_demos_prompts(tmp_path):
             inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
             text = post("apply-template", messages=messages)["prompt"]
             assert post("tokenize", content=text, add_special=True)["tokens"] == inputs["input_ids"][0].tolist()
-            output = model.generate(**inputs, max_new_tokens=32, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+            start = inputs["input_ids"][0].tolist()
+            output = post("completion", prompt=start, temperature=0, n_predict=32, return_tokens=True)["tokens"]
+            with torch.no_grad():
+                scores = model(torch.tensor([start + output])).logits[0, len(start) - 1 : -1]
+            # Each token is Transformers' first choice, or tied with it more closely than fp16 can tell.
+            assert (scores.amax(1) - scores[range(len(output)), output]).max() < 0.01
             reply = post("v1/chat/completions", messages=messages, temperature=0, max_tokens=32)
             assert reply["choices"][0]["message"]["content"] == tokenizer.decode(output, skip_special_tokens=True)
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import shardtune
 from tests.support.commands import run_ranks
@@ -60,3 +61,33 @@ def hooked_projections(folder):
 
 def test_a_hook_on_a_projection_sees_the_batch(llama):
     assert run_ranks(1, hooked_projections, llama) == [[IDS.shape, IDS.shape]]
+
+
+def gradient(model, call=None, **backward):
+    model.zero_grad()
+    (model if call is None else call)(IDS, labels=IDS).loss.backward(**backward)
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.requires_grad]).detach()
+
+
+def errors_under_a_callers_settings(folder, adapter, compile):
+    model = shardtune.load(folder, adapter=adapter, quantization="nf4", precision="fp32", compile=compile)
+    found = {}
+    with FlopCounterMode(display=False):
+        found["counted"] = gradient(model)
+    torch.set_default_dtype(torch.float64)
+    found["default dtype"] = gradient(model)
+    torch.set_default_dtype(torch.float32)
+    expected = gradient(model)
+    with torch.autocast("cpu", torch.bfloat16):
+        found["autocast"] = gradient(model)
+    found["create_graph"] = gradient(model, create_graph=True)
+    found["compiled"] = gradient(model, torch.compile(model, backend="aot_eager"))
+    return {name: float((value - expected).norm() / expected.norm()) for name, value in found.items()}
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_callers_settings_keep_the_gradient(llama, tmp_path, compile):
+    [errors] = run_ranks(1, errors_under_a_callers_settings, llama, write_adapter(llama, tmp_path), compile)
+    # Transformers' own attention does follow autocast.
+    assert errors.pop("autocast") < 0.05
+    assert max(errors.values()) < 1e-4, errors

@@ -109,12 +109,12 @@ class Allocations(TorchDispatchMode):
         self.resized(key, 0)
         del self._known[key]
 
-    def as_one_kernel(self, function, **_):
-        """Stands in for `torch.compile`: a fused kernel allocates its results and nothing else."""
+    def as_one_kernel(self, function, _axes):
+        """Stands in for compiled code: a fused kernel allocates its results and nothing else."""
 
         results = {}
 
-        def fused(*args):
+        def fused(args):
             if torch.is_grad_enabled() and any(getattr(argument, "requires_grad", False) for argument in args):
                 return function(*args)
             key = tuple((each.shape, each.dtype) if isinstance(each, torch.Tensor) else each for each in args)
@@ -175,7 +175,7 @@ def _gpu_routes(plan, allocations):
         patch("torch._VF.dropout", lambda x, p, train: torch.native_dropout(x, p, True)[0] if p and train else x),
         patch("shardtune.kernels.attention.scaled_dot_product_attention", efficient),
         patch.object(shard, "_mesh", mesh),
-        patch("torch.compile", allocations.as_one_kernel),
+        patch("shardtune.kernels.compiled._Compiled", allocations.as_one_kernel),
     ]
 
 

@@ -1,11 +1,13 @@
 """One switch between eager and compiled element-wise kernels."""
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils._pytree import tree_leaves
 
 P = ParamSpec("P")
@@ -53,23 +55,26 @@ class _Compiled:
 
     def __init__(self, function: Callable[..., Any], axes: Sequence[int]) -> None:
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_VARIANTS)
-        self._axes = axes
+        self._function, self._axes = function, axes
         self._choose_and_run = torch.compile(function, fullgraph=True, dynamic=False, backend=self._generate)
         self._replays: dict[tuple[Any, ...], _Replay] = {}
-        self._calls: list[tuple[Callable[..., Any], Sequence[Any], Sequence[Tensor]]] = []
+        # Its `call` is the code that this thread last ran, with its inputs and outputs.
+        self._latest = threading.local()
 
     def __call__(self, args: Sequence[Any]) -> Any:
         layouts = tuple((a.shape, a.stride(), a.dtype, a.device) if isinstance(a, Tensor) else a for a in args)
         needs_gradient = torch.is_grad_enabled() and any(isinstance(a, Tensor) and a.requires_grad for a in args)
         if not needs_gradient and (replay := self._replays.get(layouts)):
             return replay(args)
+        # `torch.compile` would compile nothing here, which with `fullgraph` is an error.
+        if torch._dynamo.config.disable or is_in_torch_dispatch_mode():
+            return self._function(*args)
         args = [self._marked(argument) for argument in args]
         # Kernels name their dtypes, and a caller's autocast would only compile them twice.
-        with torch.autocast(args[0].device.type, enabled=False):
+        with torch._C._DisableAutocast():
             result = self._choose_and_run(*args)
-        calls, self._calls = self._calls, []
-        if calls and not needs_gradient:
-            self._remember(layouts, args, result, *calls[0])
+        if (call := vars(self._latest).pop("call", None)) and not needs_gradient:
+            self._remember(layouts, args, result, *call)
         return result
 
     def _marked(self, argument: Any) -> Any:
@@ -89,7 +94,7 @@ class _Compiled:
 
         def run(*inputs: Any) -> Any:
             outputs = code(*inputs)
-            self._calls.append((code, inputs, outputs))
+            self._latest.call = code, inputs, outputs
             return outputs
 
         return run

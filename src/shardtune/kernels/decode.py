@@ -81,7 +81,10 @@ def _e4m3(codes: Tensor) -> Tensor:
 @functools.cache
 def _entries(table: Table, device: torch.device, in_pairs: bool) -> Tensor:
     """`in_pairs`, two neighbouring codes are one 16-bit index, and their two values one 64-bit entry."""
-    values = _e4m3(torch.arange(256, device=device)) if table == "e4m3" else torch.tensor(table, device=device)
+    if table == "e4m3":
+        values = _e4m3(torch.arange(256, device=device))
+    else:
+        values = torch.tensor(table, dtype=torch.float32, device=device)
     if not in_pairs:
         return values
     pairs = values.new_zeros(len(values), 256, 2)

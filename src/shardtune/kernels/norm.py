@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from shardtune.kernels.compiled import kernel
+from shardtune.kernels.own_backward import as_written, first_order
 
 
 @kernel
@@ -35,6 +36,7 @@ class _RMSNorm(torch.autograd.Function):
         return out
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, inverse_rms = ctx.saved_tensors
         grad = grad.contiguous()
@@ -43,6 +45,7 @@ class _RMSNorm(torch.autograd.Function):
         return grad_x, grad_weight, None, None
 
 
+@as_written
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float, offset: int = 0) -> Tensor:
     """Normalize the last axis and multiply by `weight + offset`."""
     return _RMSNorm.apply(x.reshape(-1, x.shape[-1]), weight, epsilon, offset).view(x.shape)

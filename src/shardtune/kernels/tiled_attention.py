@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from shardtune.kernels.compiled import kernel_varying
+from shardtune.kernels.own_backward import as_written, first_order
 from shardtune.kernels.visibility import Tiles, Visibility
 
 
@@ -127,6 +128,7 @@ class _TiledAttention(torch.autograd.Function):
         return out
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, sinks, *log_totals = ctx.saved_tensors
         grad = grad.contiguous()
@@ -157,6 +159,7 @@ class _TiledAttention(torch.autograd.Function):
         return grad_query[:-1], grad_key, grad_value, grad_sinks, None, None
 
 
+@as_written
 def tiled_attention(
     query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, scoring: Scoring, sinks: Tensor | None = None
 ) -> Tensor:

@@ -106,7 +106,8 @@ def _attend_to_batch(module: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Te
     hidden, mask = kwargs.pop("hidden_states"), kwargs.pop("attention_mask", None)
     heads = _heads(module, hidden, kwargs.pop("position_embeddings"))
     rows_and_length, dropout = hidden.shape[:2], module.attention_dropout if module.training else 0.0
-    if mask is None and kwargs.get("is_causal") is not False and not dropout and prefers_tiles(heads[0]):
+    is_causal = mask is None and module.is_causal and kwargs.get("is_causal") is not False
+    if is_causal and not dropout and prefers_tiles(heads[0]):
         out = attend(*heads, _whole_rows(*rows_and_length), Scoring(module.scaling))
     else:
         by_head = (tensor.unflatten(0, rows_and_length).transpose(1, 2) for tensor in heads)

@@ -9,6 +9,7 @@ from torch.nn.functional import dropout
 from shardtune.kernels.activation import Activation
 from shardtune.kernels.low_rank import LowRank
 from shardtune.kernels.matmul import linear
+from shardtune.kernels.own_backward import as_written
 from shardtune.kernels.projection import Decodable, project
 from shardtune.model.frozen import Frozen, Stacked, meta_parameter
 from shardtune.model.matrices import Matrix
@@ -92,6 +93,7 @@ class FrozenLinear(Projection):
         out = torch.addcmul(out, out, change)
         return out if dropped is x else out + project(x - dropped, [weight])
 
+    @as_written
     @torch.no_grad()
     def _row_norms(self, weight: FrozenWeight) -> Tensor:
         assert self.lora_A is not None
@@ -105,10 +107,11 @@ class FrozenLinear(Projection):
 
 def can_fuse(layers: Sequence[nn.Module]) -> bool:
     """Fused layers are not called, so a hook on one of them would not run."""
-    return all(
-        isinstance(layer, FrozenLinear) and layer.is_plain and not (layer._forward_hooks or layer._forward_pre_hooks)
-        for layer in layers
-    )
+    return all(isinstance(layer, FrozenLinear) and layer.is_plain and not _is_hooked(layer) for layer in layers)
+
+
+def _is_hooked(layer: nn.Module) -> bool:
+    return any((layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks))
 
 
 def project_together(x: Tensor, layers: Sequence[FrozenLinear], activation: Activation | None = None) -> Tensor:

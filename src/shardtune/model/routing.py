@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
 from shardtune.kernels.matmul import matmul
+from shardtune.kernels.own_backward import as_written, first_order
 from shardtune.kernels.visibility import upload
 
 # An expert's tokens are padded to a multiple of this, so that few matmul shapes are ever set up.
@@ -60,6 +61,7 @@ class Routing:
         # A slot is one of a token's choices.
         self.row_slots, self.slot_rows = upload(row_slots, device), upload(slot_rows, device).view(chosen.shape)
 
+    @as_written
     def spread(self, tokens: Tensor) -> Tensor:
         """`[tokens, width]` to `[rows, width]`."""
         return _Spread.apply(tokens, self)
@@ -78,6 +80,7 @@ class _Spread(torch.autograd.Function):
         return tokens.index_select(0, routing.row_slots // routing.slot_rows.shape[1])
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return ctx.routing.collect(grad).sum(dim=1), None
 
@@ -114,6 +117,7 @@ class _Product(torch.autograd.Function):
         return out
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         source, reduced, a, b = ctx.saved_tensors
         grad = grad.contiguous()
@@ -136,6 +140,7 @@ class _Product(torch.autograd.Function):
         return grad_x, None, None, None, grad_a, grad_b, grad_dropped
 
 
+@as_written
 def routed_product(
     x: Tensor,
     routing: Routing,

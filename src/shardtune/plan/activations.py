@@ -173,12 +173,12 @@ def loss_bytes(head: HeadShape, run: Pass, own_loop: bool) -> int:
         return 2 * size * hidden + slab + run.tokens * head.tokens * (size + 12)
     chunk = min(run.tokens, max(256, (2**26 if run.on_gpu else 2**23) // head.slab_rows))
     # A chunk's logits and weights, while those of the chunk before it are still there.
-    logits = chunk * head.slab_rows * (size * (2 + (chunk < run.tokens)) + 16 * (head.trained or not run.compiled))
+    logits = chunk * head.slab_rows * (size * (2 + (chunk < run.tokens)) + 16 * head.trained)
     if head.trained:
         # The backward pass computes the logits again, from every slab's copy.
         weights = head.slab_rows * (2 * size + 4) + head.tokens * size * head.copied
         return hidden * 4 * size + logits + weights * head.width
     normalizing = hidden * (3 * size if run.compiled else 2 * size + 16)
-    return max(
-        normalizing, hidden * (3 * size + 4) + slab + logits + chunk * head.width * (size if run.compiled else 10)
-    )
+    # Eager code makes fp32 copies of the logits, and then of their product with the slab.
+    working = chunk * (head.width * size if run.compiled else max(12 * head.slab_rows, 10 * head.width))
+    return max(normalizing, hidden * (3 * size + 4) + slab + logits + working)
