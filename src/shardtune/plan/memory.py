@@ -141,7 +141,7 @@ class Estimator:
         layer = self._activations(self.pack_size(placement), placement.mlp_tokens, placement.compile).largest
         buffers = count_buffers(self.inventory, bool(self.machine.gpu), placement, weights)
         gathered = buffers.forward + buffers.arriving - buffers.kept
-        churn = layer.backward + layer.saved * bool(placement.recompute_layers) + gathered
+        churn = layer.saved + layer.backward + gathered
         heap = min(_HEAP_GROWTH * churn, _MOST_HEAP_GROWTH) * placement.reuse_memory
         return int(libraries + heap + _CPU_WORKING_WASTE * passing)
 
