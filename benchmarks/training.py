@@ -117,7 +117,7 @@ def job_from_arguments(arguments, folder):
     def picked(*names):
         return {name: getattr(arguments, name) for name in names}
 
-    data = picked("model", "dataset", "chat_template", "max_length", "objective")
+    data = picked("model", "dataset", "columns", "chat_template", "max_length", "objective")
     rows = write_tokens(folder / "rows.jsonl", arguments.steps * arguments.batch_size, **data)
     return make_job(folder, arguments.model, rows, **picked("quantization", "precision", "objective", "batch_size"))
 
@@ -151,6 +151,7 @@ def parse_arguments(description, steps=5):
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--dataset", required=True)
+    parser.add_argument("--columns")
     parser.add_argument("--chat_template")
     parser.add_argument("--max_length", type=int)
     parser.add_argument("--objective", default="sft", choices=LEARNING_RATES)
