@@ -45,11 +45,11 @@ def timed(function, *arguments, **options):
     return time.perf_counter() - started
 
 
-def compare_training(name, job, settings):
+def compare_training(name, job, settings, losses_in_fp32=False):
     ours, peer = run_ours(job), run_peer(job, [settings])[0]
     # bitsandbytes' int8 also rounds the activations, so its losses are its own.
     if job["quantization"] != "int8":
-        loss_gap(peer, ours, job)
+        loss_gap(run_peer(job | {"precision": "fp32"}, [settings])[0] if losses_in_fp32 else peer, ours, job)
     show(name, sum(ours["seconds"][1:]), sum(peer["seconds"][1:]))
     return ours
 
@@ -73,7 +73,9 @@ def main():
         run = compare_training("train, NF4", job, settings)["output"]
         for kind in ("fp4", "int8", "none"):
             compare_training(f"train, quantization {kind}", job | {"quantization": kind}, settings)
-        compare_training("train, DoRA", make_job(folder, job["model"], **same, dora=True), settings)
+        # In bf16, TRL's DoRA drifts from its own fp32 losses.
+        dora = make_job(folder, job["model"], **same, dora=True)
+        compare_training("train, DoRA", dora, settings, losses_in_fp32=True)
         compare_training(
             "train, full", make_job(folder, job["model"], **same, full=True, quantization="none"), settings
         )

@@ -91,3 +91,20 @@ def test_a_callers_settings_keep_the_gradient(llama, tmp_path, compile):
     # Transformers' own attention does follow autocast.
     assert errors.pop("autocast") < 0.05
     assert max(errors.values()) < 1e-4, errors
+
+
+@torch.no_grad()
+def share_of_a_small_update_that_shows(folder):
+    torch.manual_seed(0)
+    layer = shardtune.load(folder, use_dora=True, precision="bf16").get_submodule("model.layers.0.mlp.up_proj")
+    layer.lora_magnitude_vector.mul_(1 + 0.02 * torch.randn(layer.out_features))
+    x = torch.randn(4096, layer.in_features).bfloat16()
+    before = layer(x).float()
+    layer.lora_B.normal_()
+    layer.lora_B.mul_(3e-4 * before.std() / (layer.scale * x.float() @ layer.lora_A.T @ layer.lora_B.T).std())
+    update = layer.scale * x.float() @ layer.lora_A.T @ layer.lora_B.T
+    return float(((layer(x) - before) * update).sum() / update.square().sum())
+
+
+def test_bf16_does_not_round_doras_updates_away(llama):
+    assert run_ranks(1, share_of_a_small_update_that_shows, llama) == [pytest.approx(1, abs=0.1)]

@@ -80,18 +80,18 @@ class FrozenLinear(Projection):
 
     def product(self, x: Tensor) -> Tensor:
         weight = self.base.as_weight()
+        if self.is_plain:
+            return project(x, [weight], self.low_rank())
+        assert self.lora_A is not None
         dropped = dropout(x, self.lora_dropout) if self.lora_dropout and self.training else x
-        if self.lora_magnitude_vector is None and dropped is not x:
-            assert self.lora_A is not None
-            update = linear(dropped, self.lora_A), self.lora_B.to(x.dtype).T
-            return project(x, [weight]).addmm_(*update, alpha=self.scale)
-        out = project(dropped, [weight], self.low_rank())
+        base, reduced = project(x, [weight]), linear(dropped, self.lora_A)
         if self.lora_magnitude_vector is None:
-            return out
-        # The change is formed in fp32: a ratio near 1 would lose it to rounding.
-        change = (self.lora_magnitude_vector / self._row_norms(weight) - 1).to(x.dtype)
-        out = torch.addcmul(out, out, change)
-        return out if dropped is x else out + project(x - dropped, [weight])
+            return base.addmm_(reduced, self.lora_B.to(x.dtype).T, alpha=self.scale)
+        # Small changes are summed apart from the base, whose rounding would swallow each of them alone.
+        ratio = self.lora_magnitude_vector / self._row_norms(weight)
+        change = (base if dropped is x else project(dropped, [weight])) * (ratio - 1).to(x.dtype)
+        change.addmm_(reduced, (self.lora_B * ratio[:, None]).to(x.dtype).T, alpha=self.scale)
+        return change.add_(base)
 
     @as_written
     @torch.no_grad()
