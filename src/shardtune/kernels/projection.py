@@ -28,8 +28,6 @@ class Decodable(Protocol):
 
     def split(self, axis: int, count: int) -> Sequence["Decodable"]: ...
 
-    def is_stored_as(self, dtype: torch.dtype) -> bool: ...
-
     def decode_stored(self, dtype: torch.dtype) -> Tensor: ...
 
 
@@ -58,7 +56,7 @@ def _times_weight(left: Tensor, weight: Decodable, kept_axis: int, out: Tensor |
 
     count = -(-math.prod(weight.shape) * left.itemsize // CPU_TILE_BYTES)
     # An 8-bit product would round `left` again for each tile.
-    if count == 1 or not left.is_cpu or _base_matmul_dtype or weight.is_stored_as(left.dtype):
+    if count == 1 or not left.is_cpu or _base_matmul_dtype:
         return product(weight, out)
     if prefers_onednn(left):
         left = left.contiguous()

@@ -64,9 +64,6 @@ class Stacked:
     def split(self, axis: int, count: int) -> list[FrozenWeight]:
         return FrozenWeight.concatenate(self.parts).split(axis, count)
 
-    def is_stored_as(self, dtype: torch.dtype) -> bool:
-        return False
-
     def decode_stored(self, dtype: torch.dtype) -> Tensor:
         return FrozenWeight.concatenate(self.parts).decode_stored(dtype)
 

@@ -126,10 +126,6 @@ class FrozenWeight:
         """The `[rows, columns]` matrix, computed in fp32 and rounded once."""
         return self._in_input_order(self.decode_stored(dtype))
 
-    def is_stored_as(self, dtype: torch.dtype) -> bool:
-        """Whether decoding has nothing to do."""
-        return self.format.bits is None and self.format.dtype == dtype
-
     def decode_stored(self, dtype: torch.dtype) -> Tensor:
         """The same with its columns in their stored order."""
         format = self.format
