@@ -19,7 +19,7 @@ Record = dict[str, Any]
 # What `load` takes beside the model's own options. The rest belong to a loop, which the caller writes.
 LOAD_OPTIONS = (
     *("precision", "matmul", "seed", "chat_template", "max_length"),
-    *("layout", "offload", "recompute", "compile", "gpu_memory", "host_memory"),
+    *("layout", "offload", "recompute", "compile", "gpu_memory", "host_memory", "stall_timeout"),
 )
 
 
@@ -65,7 +65,8 @@ def load(model: str | os.PathLike[str], *, wait_seconds: float = 60, **options: 
     from shardtune.config.options import ModelOptions
     from shardtune.model.prepare import load_model
     from shardtune.model.source import ModelSource
-    from shardtune.parallel.ranks import join_ranks
+    from shardtune.parallel.activity import transferring
+    from shardtune.parallel.meeting import watch_own_loop
     from shardtune.plan.choose import plan_run
     from shardtune.plan.hardware import choose_precision
 
@@ -73,11 +74,12 @@ def load(model: str | os.PathLike[str], *, wait_seconds: float = 60, **options: 
     if unused := [name for name in options if name not in (*ModelOptions.model_fields, *LOAD_OPTIONS)]:
         raise UserError(f"{unused[0]} has no effect on shardtune.load(), which only builds the model. Remove it.")
     _require_every_rank("shardtune.load()", wait_seconds)
-    ranks = join_ranks()
-    source = ModelSource(resolved)
+    ranks = watch_own_loop(resolved.stall_timeout)
+    with transferring("reading the model's config"):
+        source = ModelSource(resolved)
     resolved = resolved.model_copy(
         update={
-            "precision": choose_precision(resolved, ranks.device),
+            "precision": choose_precision(resolved, source.config, ranks.device),
             # The caller's batches are unknown, so leave them as much memory as possible.
             "layout": "shard" if resolved.layout == "auto" else resolved.layout,
             "max_length": resolved.max_length or min(2048, source.context_length or 2048),
@@ -128,9 +130,9 @@ def _append_record(path: str, record: Record) -> None:
 
 
 def _require_every_rank(call: str, seconds: float) -> None:
-    from shardtune.parallel.ranks import every_rank_arrives
+    from shardtune.parallel.ranks import absent_ranks
 
-    if not every_rank_arrives(call, seconds):
+    if absent_ranks(call, seconds):
         raise UserError(
             f"{call} was called on this rank, and after {seconds:g} s not on all of them. Each rank holds a part of "
             "the model, so every rank must make this call: take it out of `if rank == 0:`. "

@@ -21,6 +21,8 @@ from shardtune.config.settings import Settings, as_bool, parse_flags, suggestion
 from shardtune.config.validate import switches_of, validate
 from shardtune.errors import UserError
 from shardtune.parallel.cluster import adopt_slurm_step, count_ranks, current_task, report_failure
+from shardtune.parallel.restart import allow_restart
+from shardtune.version import VERSION
 
 
 @contextmanager
@@ -126,18 +128,20 @@ class Command:
     run: Callable[[list[str], Settings], None]
     arguments: str
     groups: tuple[type[BaseModel], ...]
+    # Whether starting it again half way does no harm.
+    is_repeatable: bool = False
 
 
 _RUN = "[RUN.yaml] [--option value ...]"
 COMMANDS = {
-    "train": Command(train, _RUN, RUN_GROUPS),
+    "train": Command(train, _RUN, RUN_GROUPS, is_repeatable=True),
     "plan": Command(plan, f"{_RUN} [--json]", RUN_GROUPS),
     "data": Command(data, f"{_RUN} [--json]", RUN_GROUPS),
-    "eval": Command(evaluate, f"{_RUN} [--json]", RUN_GROUPS),
+    "eval": Command(evaluate, f"{_RUN} [--json]", RUN_GROUPS, is_repeatable=True),
     "export": Command(export, "RUN_DIR --to PATH [--option value ...]", (ExportOptions,)),
     "chat": Command(chat, "RUN_DIR [--option value ...]", (ChatOptions,)),
     "fetch": Command(fetch, _RUN, RUN_GROUPS),
-    "doctor": Command(doctor, "[--nproc N]", ()),
+    "doctor": Command(doctor, "[--nproc N]", (), is_repeatable=True),
 }
 
 
@@ -167,9 +171,7 @@ def _run_folder(words: list[str]) -> Path:
 def _dispatch(arguments: list[str]) -> None:
     name, *rest = arguments or ["--help"]
     if name == "--version":
-        from importlib.metadata import version
-
-        print(f"shardtune {version('shardtune')}")
+        print(f"shardtune {VERSION}")
     elif name in ("-h", "--help", "help"):
         print("usage: shardtune COMMAND [RUN.yaml] [--option value ...]\n")
         print("\n".join(f"  {name:8}{command.run.__doc__}" for name, command in COMMANDS.items()))
@@ -181,6 +183,8 @@ def _dispatch(arguments: list[str]) -> None:
         print(f"usage: shardtune {name} {command.arguments}\n\n{command.run.__doc__}\n{describe_flags(command.groups)}")
     else:
         adopt_slurm_step()
+        if COMMANDS[name].is_repeatable:
+            allow_restart("shardtune", *arguments)
         switches = {"json"}.union(*map(switches_of, COMMANDS[name].groups))
         COMMANDS[name].run(*parse_flags(rest, switches))
 

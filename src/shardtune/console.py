@@ -12,9 +12,9 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTERS.sub(lambda match: repr(match.group())[1:-1], text)
 
 
-def notice(message: str) -> None:
-    """Tell the user once, however many ranks call this."""
-    if os.environ.get("RANK", "0") == "0":
+def notice(message: str, on_any_rank: bool = False) -> None:
+    """Tell the user once, however many ranks call this. `on_any_rank` is for what only this rank knows."""
+    if on_any_rank or os.environ.get("RANK", "0") == "0":
         print(printable(message), file=sys.stderr, flush=True)
 
 

@@ -16,8 +16,9 @@ from packaging.version import Version
 
 from shardtune.config.options import Options
 from shardtune.console import format_bytes, printable
-from shardtune.errors import RunError
+from shardtune.errors import RunError, UserError
 from shardtune.parallel.cluster import current_task
+from shardtune.version import VERSION
 
 NEWEST_TESTED = {"torch": (2, 13), "transformers": (5, 27)}
 MEETING_SECONDS = 60
@@ -37,6 +38,8 @@ def examine_machine(options: Options) -> None:
         findings: list[Finding] = []
         try:
             findings.extend(check())
+        except UserError as error:
+            findings.append(Finding("problem", "error", str(error)))
         except Exception as error:  # A broken installation is what this command is for.
             findings.append(Finding("problem", "error", f"{type(error).__name__}: {error}"))
         problems += sum(finding.verdict == "problem" for finding in findings)
@@ -48,8 +51,13 @@ def examine_machine(options: Options) -> None:
 
 
 def check_versions() -> Iterator[Finding]:
-    yield Finding("ok", "shardtune", f"{metadata.version('shardtune')} on Python {platform.python_version()}")
-    for requirement in map(Requirement, metadata.requires("shardtune") or ()):
+    yield Finding("ok", "shardtune", f"{VERSION} on Python {platform.python_version()}")
+    try:
+        requirements = metadata.requires("shardtune") or []
+    except metadata.PackageNotFoundError:
+        requirements = list(NEWEST_TESTED)
+        yield Finding("warning", "shardtune", "not installed, so the versions that it needs are not checked")
+    for requirement in map(Requirement, requirements):
         if requirement.marker is None:
             try:
                 installed = metadata.version(requirement.name)
@@ -74,17 +82,19 @@ def judge_version(requirement: Requirement, installed: str | None) -> Finding:
 def check_devices() -> Iterator[Finding]:
     import torch
 
-    from shardtune.plan.hardware import choose_precision
+    from shardtune.parallel.devices import count_usable_gpus
+    from shardtune.plan.hardware import cpu_has_bf16
 
-    if not torch.cuda.is_available():
-        precision = choose_precision(Options(), torch.device("cpu"))
-        yield Finding("ok", "CPU", f"{torch.get_num_threads()} thread(s); precision auto is {precision}")
-        if shutil.which("nvidia-smi") and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
-            cause = "cannot use this driver, or no GPU is allotted" if torch.version.cuda else "is a CPU build"
-            yield Finding("warning", "GPU", f"an NVIDIA driver is here, but torch {torch.__version__} {cause}")
-        else:
-            yield Finding("ok", "GPU", "none visible, so ranks run on the CPU")
-    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+    try:
+        count = count_usable_gpus()
+    except UserError as error:
+        yield Finding("problem", "GPU", str(error))
+        return
+    if not count:
+        precisions = "fp32, bf16" if cpu_has_bf16() else "fp32"
+        yield Finding("ok", "CPU", f"{torch.get_num_threads()} thread(s): {precisions}")
+        yield Finding("ok", "GPU", "none visible, so ranks run on the CPU")
+    for index in range(count):
         gpu = torch.cuda.get_device_properties(index)
         name = f"{gpu.name}, {format_bytes(gpu.total_memory)}"
         yield judge_gpu(f"GPU {index}", name, 10 * gpu.major + gpu.minor, torch.cuda.get_arch_list())
@@ -92,13 +102,11 @@ def check_devices() -> Iterator[Finding]:
 
 def judge_gpu(subject: str, name: str, capability: int, built_for: list[str]) -> Finding:
     """`capability` is as in `sm_70`, and `built_for` is torch's list of such names."""
+    from shardtune.parallel.devices import missing_kernels
+
     description = f"{name}, compute capability {capability / 10}"
-    codes = [(arch.split("_")[0], int(arch.split("_")[1].rstrip("af"))) for arch in built_for if "_" in arch]
-    # Machine code runs within its major version. PTX, listed as `compute`, runs on anything newer.
-    runs = any(code <= capability and (kind == "compute" or code // 10 == capability // 10) for kind, code in codes)
-    if codes and not runs:
-        build = "CUDA 12.6 build (cu126)" if capability < 100 else "CUDA 13.0 build (cu130)"
-        return Finding("problem", subject, f"{description}: this torch has no kernels for it. Install its {build}")
+    if problem := missing_kernels(capability, built_for):
+        return Finding("problem", subject, f"{description}: {problem}")
     precisions = ["fp32", "fp16", *["bf16"] * (capability >= 80), *["fp8"] * (capability >= 89)]
     return Finding("ok", subject, f"{description}: {', '.join(precisions)}")
 
@@ -138,25 +146,23 @@ def check_ranks(options: Options) -> Iterator[Finding]:
 
 def _try_collective(options: Options) -> Finding:
     import torch
-    import torch.distributed as dist
 
-    from shardtune.parallel.ranks import every_rank_arrives, join_ranks
+    from shardtune.parallel.meeting import watched_ranks
+    from shardtune.parallel.ranks import absent_ranks
+    from shardtune.parallel.stalls import name_ranks
 
-    if not every_rank_arrives("doctor", MEETING_SECONDS):
+    if absent := absent_ranks("doctor", MEETING_SECONDS):
         address = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
-        return Finding("problem", "ranks", f"not every rank reached {address} within {MEETING_SECONDS} s")
-    ranks = join_ranks()
-    versions = set(
-        ranks.gather(", ".join(f"{name} {metadata.version(name)}" for name in ("shardtune", *NEWEST_TESTED)))
-    )
-    if len(versions) > 1:
-        return Finding("problem", "ranks", f"the nodes have different versions: {'; '.join(sorted(versions))}")
-    values = torch.ones(2**22, device=ranks.device)
-    dist.all_reduce(values)  # The first one also sets up the connections.
-    first = values.min().item()
-    start = time.perf_counter()
-    dist.all_reduce(values)
-    if (first, values.max().item()) != (ranks.world_size, ranks.world_size**2):
-        return Finding("problem", "ranks", "an all-reduce gave a wrong sum. Try NCCL_P2P_DISABLE=1")
-    took = f"{1000 * (time.perf_counter() - start):.0f} ms"
+        return Finding("problem", "ranks", f"{name_ranks(absent)} did not reach {address} within {MEETING_SECONDS} s")
+    with watched_ranks(options.stall_timeout) as (ranks, _):
+        libraries = ", ".join(f"{name} {metadata.version(name)}" for name in NEWEST_TESTED)
+        versions = set(ranks.gather(f"shardtune {VERSION}, {libraries}"))
+        if len(versions) > 1:
+            return Finding("problem", "ranks", f"the nodes have different versions: {'; '.join(sorted(versions))}")
+        values = torch.ones(2**22, device=ranks.device)
+        start = time.perf_counter()
+        smallest = ranks.sum(values).min().item()
+        took = f"{1000 * (time.perf_counter() - start):.0f} ms"
+    if smallest != ranks.world_size:
+        return Finding("problem", "ranks", "an all-reduce gave a wrong sum")
     return Finding("ok", "ranks", f"{ranks.world_size} on {ranks.device.type}; an all-reduce of 16 MiB took {took}")

@@ -133,7 +133,7 @@ def test_a_disk_without_room_for_one_checkpoint_does_not_fit(tmp_path, monkeypat
     [("A100-80GB", 80, "bf16"), ("Tesla V100-SXM2-32GB", 32, "fp16"), ("rtx4090", 24, "bf16"), ("t4", 16, "fp16")],
 )
 def test_gpus_are_found_by_the_names_that_people_use(name, gigabytes, precision):
-    assert (find_gpu(name).gigabytes, find_gpu(name).precision) == (gigabytes, precision)
+    assert (find_gpu(name).gigabytes, find_gpu(name).has_bf16) == (gigabytes, precision == "bf16")
 
 
 def test_an_unknown_gpu_is_refused_with_the_known_ones(tmp_path):

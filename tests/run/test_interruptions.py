@@ -10,9 +10,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from shardtune.parallel.signals import Stopped
 from shardtune.train import cadence
 from shardtune.train.run import run_training
-from shardtune.train.signals import Stopped
 from tests.support.commands import flags, read_metrics, run_cli, run_ranks, train
 from tests.support.interruptions import (
     assert_gone,

@@ -19,11 +19,12 @@ from shardtune.config.options import Options
 from shardtune.errors import RunError
 from shardtune.parallel.placement import Placement
 from shardtune.parallel.ranks import Ranks
+from shardtune.parallel.signals import Stopped
 from shardtune.train import engine, plot
+from shardtune.train.out_of_memory import explaining_memory
 from shardtune.train.progress import ProgressDisplay
 from shardtune.train.run import run_training
-from shardtune.train.run_setup import Setup, explaining_memory
-from shardtune.train.signals import Stopped
+from shardtune.train.run_setup import Setup
 from tests.support.commands import flags, read_metrics, run_cli, run_ranks, train
 from tests.support.interruptions import checkpoint_steps, in_python, results
 from tests.support.models import token_rows, write_rows, write_token_rows

@@ -12,6 +12,12 @@ from subprocess import CompletedProcess
 
 import psutil
 
+from tests.support import lockstep
+
+STARTUP = Path(__file__).with_name("startup")
+# Python code in this variable runs at the start of the command and of every rank.
+PATCH = "SHARDTUNE_TEST_PATCH"
+
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
@@ -24,8 +30,16 @@ _context.set_forkserver_preload(
         "transformers.models.llama.modeling_llama",
         "matplotlib.figure",
         "pytest",
+        "tests.support.lockstep",
     ]
 )
+
+
+def _as_at_startup():
+    """Do in a forked process what `startup/sitecustomize.py` does in a new one, and have new ranks find that file."""
+    sys.path.append(str(STARTUP))
+    lockstep.install()
+    exec(os.environ.get(PATCH, ""), {})
 
 
 def _run_main(arguments, environment, cwd, folder):
@@ -36,6 +50,7 @@ def _run_main(arguments, environment, cwd, folder):
     for descriptor, name in enumerate(("stdout", "stderr"), 1):
         os.dup2(os.open(folder / name, os.O_WRONLY | os.O_APPEND), descriptor)
     sys.argv = ["shardtune", *arguments]
+    _as_at_startup()
     from shardtune.cli import main
 
     sys.exit(main())
@@ -87,9 +102,10 @@ def read_metrics(folder):
     return [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()]
 
 
-def train(output_dir, **options):
-    """Train in fp32, in file order unless told otherwise, and return the metrics."""
-    run_cli("train", *flags(**{"output_dir": output_dir, "precision": "fp32", "shuffle": False} | options))
+def train(output_dir, env=None, **options):
+    """Train in fp32, on one rank and in file order unless told otherwise, and return the metrics."""
+    defaults = {"output_dir": output_dir, "precision": "fp32", "shuffle": False, "nproc": 1}
+    run_cli("train", *flags(**defaults | options), env=env)
     return read_metrics(output_dir)
 
 
@@ -101,6 +117,7 @@ def free_port():
 
 def _run_rank(environment, function, arguments):
     os.environ.update(environment)
+    _as_at_startup()
     return function(*arguments)
 
 

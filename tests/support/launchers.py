@@ -14,6 +14,9 @@ PROBE = """
 import json, os, sys
 if "RANK" in os.environ or sys.orig_argv[1].endswith("shardtune"):
     import torch
+    from tests.support import lockstep
+
+    lockstep.install()
 
     def measure(root, _):
         hook.remove()
@@ -25,6 +28,7 @@ if "RANK" in os.environ or sys.orig_argv[1].endswith("shardtune"):
             json.dump({"held": held, "whole": whole, "dtypes": dtypes}, file)
 
     hook = torch.nn.modules.module.register_module_forward_pre_hook(measure)
+exec(os.environ.get("SHARDTUNE_TEST_PATCH", ""), {})
 """
 
 
@@ -36,7 +40,7 @@ def start_typed(line, folder):
     line = line.replace("accelerate launch", f"accelerate launch --main_process_port {port}")
     environment = os.environ | {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-        "PYTHONPATH": str(folder / "probe"),
+        "PYTHONPATH": os.pathsep.join([str(folder / "probe"), str(Path(__file__).parents[2])]),
         "PET_MASTER_PORT": str(port),
         "CUDA_VISIBLE_DEVICES": "",
         "HF_HUB_OFFLINE": "1",

@@ -7,7 +7,7 @@ import torch
 from shardtune.errors import UserError
 from shardtune.kernels import eight_bit
 from tests.support.commands import flags, run_cli, train
-from tests.support.devices import DEVICE
+from tests.support.devices import DEVICE, TWO_RANKS
 from tests.support.models import tiny_model, token_rows, write_rows
 from tests.support.reference import (
     assert_same_adapter,
@@ -21,7 +21,6 @@ from tests.support.reference import (
 
 # Seven rows in steps of five: the second step has fewer examples than three ranks.
 ROWS = token_rows(7, prefix=9)
-TWO_RANKS = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="NCCL needs a GPU for each rank")
 SCHEDULE = {
     "batch_size": 5,
     "max_steps": 4,

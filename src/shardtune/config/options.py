@@ -107,7 +107,7 @@ class TrainingOptions(_Group):
     max_grad_norm: float = option(1.0, "Clip the gradient to this norm. 0 turns clipping off.", ge=0)
     seed: int = option(42, "Fixes the order of the data, the initial adapters and dropout.", ge=0)
     precision: Literal["auto", "bf16", "fp16", "fp32"] = option(
-        "auto", "The arithmetic. `auto` takes the fastest that the hardware has instructions for."
+        "auto", "The arithmetic. `auto` takes the fastest that the hardware and the model can run."
     )
     matmul: Literal["default", "int8", "fp8"] = option(
         "default", "Multiply by the frozen base in 8 bits: faster, and changes the result slightly."
@@ -128,6 +128,7 @@ class HardwareOptions(_Group):
     compile: Switch = option("auto", "Compile the element-wise kernels. `auto` does when the run is long enough.")
     gpu_memory: ByteSize | None = option(None, "The memory of one GPU, as in `24GiB`. Default: what is free.")
     host_memory: ByteSize | None = option(None, "The memory of one node. Default: what is free.")
+    stall_timeout: float = option(300, "Seconds that ranks may wait for one that shows no progress.", ge=1)
     gpus: int | None = option(None, "`plan`: GPUs in each node of the machine described.", ge=1)
     nodes: int | None = option(None, "`plan`: nodes in the cluster described.", ge=1)
     gpu_type: str | None = option(None, "`plan`: the GPU described, as in `A100-80GB`.")

@@ -105,7 +105,8 @@ def prepare_data(
             stops = stop_tokens(tokenizer(), stops_folder)
             return Builder(group, options, limit, Encoder(tokenizer(), stops, options, now)).write(entry)
 
-        examples, summary = open_store([settings, [source.identity() for source in group]], write)
+        key = [settings, [source.identity() for source in group]]
+        examples, summary = open_store(key, write, options.stall_timeout)
         _report(", ".join(source.name for source in group), summary, len(examples), options, limit)
         summaries.append(summary)
         return examples

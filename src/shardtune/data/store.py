@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 import xxhash
-from filelock import FileLock
 
 from shardtune.data.example import IGNORED, Example, TokenSequence
 from shardtune.errors import UserError
+from shardtune.locks import holding
 
 _BLOCK_TOKENS = 2**16
 TOKENS, INDEX, SUMMARY = "tokens.bin", "index.bin", "summary.json"
@@ -40,7 +40,9 @@ def _read_summary(folder: Path) -> dict[str, Any] | None:
         return None
 
 
-def open_store(key: Any, write: Callable[[Path], dict[str, Any]]) -> tuple["Examples", dict[str, Any]]:
+def open_store(
+    key: Any, write: Callable[[Path], dict[str, Any]], stall_timeout: float
+) -> tuple["Examples", dict[str, Any]]:
     """The examples cached under `key`, and their summary. One process calls `write`; the others wait for it."""
     root = cache_folder() / "data"
     folder = root / xxhash.xxh3_128_hexdigest(json.dumps(key).encode())
@@ -49,7 +51,7 @@ def open_store(key: Any, write: Callable[[Path], dict[str, Any]]) -> tuple["Exam
             # The tokens are the user's data in another spelling.
             root.parent.mkdir(0o700, parents=True, exist_ok=True)
             root.mkdir(0o700, exist_ok=True)
-            with FileLock(folder.with_suffix(".lock")):
+            with holding(folder.with_suffix(".lock"), "tokenizing the same data", stall_timeout):
                 summary = _read_summary(folder) or _write_entry(folder, write)
         except OSError as error:
             raise UserError(f"The data cache {root} cannot be written: {error}. Set SHARDTUNE_CACHE.") from error

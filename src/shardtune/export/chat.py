@@ -35,9 +35,8 @@ def chat_with_run(run_dir: Path, options: ChatOptions) -> None:
     if ranks.world_size > 1:
         raise UserError("chat runs in one process. Start it without a launcher.")
     length = min(_PLANNED_PROMPT + options.max_new_tokens, source.context_length or 2**31)
-    run = run.model_copy(
-        update={"precision": choose_precision(run, ranks.device), "max_length": length, "compile": False}
-    )
+    precision = choose_precision(run, source.config, ranks.device)
+    run = run.model_copy(update={"precision": precision, "max_length": length, "compile": False})
     plan = plan_run(run, source, None, ranks, training=False)
     model = load_model(run, source, plan.placement, ranks).eval()
     _decode_if_it_fits(model, plan, DTYPES[run.precision])

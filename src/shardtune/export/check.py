@@ -41,9 +41,5 @@ def check_options(run: Options, options: ExportOptions) -> Options | None:
 
 
 def report_losses(run: Options, export: Path) -> None:
-    trained, exported = launch(_losses, run, whole_model_options(run, export))
+    trained, exported = (launch(run_evaluation, each)["loss"] for each in (run, whole_model_options(run, export)))
     print(f"run loss: {trained:.6f}\nexport loss: {exported:.6f} ({exported / trained - 1 if trained else 0:+.2%})")
-
-
-def _losses(run: Options, export: Options) -> tuple[float, float]:
-    return run_evaluation(run)["loss"], run_evaluation(export)["loss"]

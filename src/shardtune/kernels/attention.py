@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
-from shardtune.errors import UserError
+from shardtune.errors import UserError, is_out_of_device_memory
+from shardtune.kernels.compiled import eagerly
 from shardtune.kernels.tiled_attention import Scoring, tiled_attention
 from shardtune.kernels.visibility import Visibility
 
@@ -40,9 +41,14 @@ def prefers_tiles(query: Tensor) -> bool:
     return query.is_cpu and query.dtype == torch.bfloat16
 
 
+def flash_takes(key_size: int, value_size: int) -> bool:
+    """Whether flash attention has a kernel for heads of these sizes."""
+    return key_size == value_size and key_size % 8 == 0 and key_size <= 256
+
+
 def _flash_applies(query: Tensor, key: Tensor, value: Tensor) -> bool:
     size = query.shape[2]
-    if not query.is_cuda or query.dtype == torch.float32 or size != value.shape[2] or size % 8 or size > 256:
+    if not query.is_cuda or query.dtype == torch.float32 or not flash_takes(size, value.shape[2]):
         return False
     return flash_agrees(query.device, query.dtype, query.shape[1], key.shape[1], size)
 
@@ -66,11 +72,14 @@ def flash_agrees(device: torch.device, dtype: torch.dtype, heads: int, key_heads
         return torch.cat([part.flatten().float() for part in (out, *torch.autograd.grad(out, leaves, grad))])
 
     # The hooks keep this check out of a surrounding recomputation.
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
+    with eagerly(), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
         for scoring in (Scoring(size**-0.5), Scoring(size**-0.5, window=9)):
             try:
                 found = results(flash_attention, scoring)
-            except RuntimeError:
+            except RuntimeError as error:
+                # That says nothing about the kernel, and the plan has no room for the other routes.
+                if is_out_of_device_memory(error):
+                    raise
                 return False
             expected = results(tiled_attention, scoring)
             if not (found - expected).norm() < 0.03 * expected.norm():

@@ -1,8 +1,9 @@
 """One switch between eager and compiled element-wise kernels."""
 
+import contextlib
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
@@ -23,6 +24,17 @@ def set_compiled(enabled: bool) -> None:
     """Choose once for a run: eager and compiled code differ in the last bits."""
     global _enabled
     _enabled = enabled
+
+
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    """Run kernels uncompiled, for work that is done once."""
+    was_enabled = _enabled
+    set_compiled(False)
+    try:
+        yield
+    finally:
+        set_compiled(was_enabled)
 
 
 def eager_pieces(matrix: Tensor) -> list[slice]:

@@ -103,9 +103,21 @@ def _as_words(table: tuple[float, ...]) -> list[int]:
     return np.array(table, np.float32).view(np.int32).tolist()
 
 
+@torch.compiler.assume_constant_result
+def _as_tensor(table: tuple[float, ...], device: torch.device) -> Tensor:
+    return _entries(table, device, False)
+
+
+def _gathered(packed: Tensor, bits: int, table: tuple[float, ...]) -> Tensor:
+    """The codes' entries as `[groups, planes, bytes]`, for a GPU, where `_selected` compiles to fp32 buffers."""
+    shifts = torch.arange(0, 8, bits, device=packed.device, dtype=torch.int32)[:, None]
+    return _as_tensor(table, packed.device)[(packed.int()[:, None, :] >> shifts) & (2**bits - 1)]
+
+
 def _selected(packed: Tensor, bits: int, table: tuple[float, ...]) -> list[Tensor]:
+    """The codes' entries in consecutive runs, for a CPU."""
     # PyTorch's compiler converts integers with vector instructions only in loops of one vector's length.
-    runs = packed.split(_LANES, dim=1) if packed.is_cpu and packed.shape[1] <= 4 * _LANES else [packed]
+    runs = packed.split(_LANES, dim=1) if packed.shape[1] <= 4 * _LANES else [packed]
     code_bits = range(len(table).bit_length() - 2, -1, -1)
     masks = [
         [(run.int() << 31 - first - bit) >> 31 for bit in code_bits] for first in range(0, 8, bits) for run in runs
@@ -119,6 +131,8 @@ def _decode(packed: Tensor, scale: Tensor, zero: Tensor | int, bits: int, table:
         codes = unpack_codes(packed, bits)
         values = codes.float().sub_(zero) if table == "integer" else _looked_up(codes, table)
         return values.mul_(scale.float()).to(dtype)
+    if isinstance(table, tuple) and not packed.is_cpu:
+        return (_gathered(packed, bits, table) * scale[:, :, None]).to(dtype).flatten(1)
     if isinstance(table, tuple):
         runs = _selected(packed, bits, table)
     else:

@@ -1,5 +1,7 @@
 """Matrix products in int8 or FP8, with one scale for each row of the left factor and each column of the right."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -43,6 +45,17 @@ def _rescale(product: Tensor, row_scale: Tensor, column_scale: Tensor, dtype: to
 def eight_bit_matmul(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
     rows, row_scale = _narrow_rows(left, dtype)
     columns, column_scale = _narrow_rows(right.T, dtype)
-    if dtype.is_floating_point:
+    if not dtype.is_floating_point:
+        product = torch._int_mm(rows, columns.T)
+    elif _scales_rows(left.device):
         return torch._scaled_mm(rows, columns.T, row_scale, column_scale.T, out_dtype=torch.bfloat16).to(left.dtype)
-    return _rescale(torch._int_mm(rows, columns.T), row_scale, column_scale.flatten(), left.dtype)
+    else:
+        one = row_scale.new_ones(())
+        product = torch._scaled_mm(rows, columns.T, one, one, out_dtype=torch.float32)
+    return _rescale(product, row_scale, column_scale.flatten(), left.dtype)
+
+
+@functools.cache
+def _scales_rows(device: torch.device) -> bool:
+    """Whether PyTorch's FP8 kernel takes a scale for each row. From sm_120 on, it may take only one for a matrix."""
+    return torch.cuda.get_device_capability(device) < (12, 0)

@@ -4,7 +4,8 @@ It covers what PyTorch's fused kernels do not (soft-capping, sinks, a window wit
 faster route for 16-bit arithmetic on a CPU.
 """
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -163,5 +164,9 @@ class _TiledAttention(torch.autograd.Function):
 def tiled_attention(
     query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, scoring: Scoring, sinks: Tensor | None = None
 ) -> Tensor:
+    if query.dtype == torch.float16 and scoring.scale < 1:
+        # The products are stored before they are scaled, and could pass fp16's range. A power of two rounds nothing.
+        early_scale = 2.0 ** math.floor(math.log2(scoring.scale))
+        query, scoring = query * early_scale, replace(scoring, scale=scoring.scale / early_scale)
     tensors = (tensor.contiguous() for tensor in (query, key, value))
     return _TiledAttention.apply(*tensors, sinks, visibility, scoring)[:-1]

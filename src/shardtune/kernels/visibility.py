@@ -3,11 +3,16 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from shardtune.kernels.own_backward import as_written, first_order
+
+# How much of a gradient is widened to fp32 at a time.
+_WIDENED_ELEMENTS = 2**23
 
 
 class Tiles(NamedTuple):
@@ -27,6 +32,24 @@ def upload(values: np.ndarray | Sequence[int], device: torch.device, dtype: torc
     """Copy integers to the device without waiting for it."""
     host = torch.as_tensor(values, dtype=dtype)
     return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
+
+
+class _RepeatRows(torch.autograd.Function):
+    """`index_select` of rows, whose own gradient would add the repeats in 16 bits: 1.6% off at 256 of them."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, rows: Tensor) -> Tensor:
+        ctx.rows, ctx.shape = rows, tensor.shape
+        return tensor.index_select(0, rows)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        total = grad.new_zeros(ctx.shape, dtype=torch.float32)
+        step = max(1, _WIDENED_ELEMENTS // ctx.shape[1:].numel())
+        for rows, piece in zip(ctx.rows.split(step), grad.split(step), strict=True):
+            total.index_add_(0, rows, piece.float())
+        return total.to(grad.dtype), None
 
 
 class Visibility:
@@ -52,8 +75,10 @@ class Visibility:
     def key_offsets(self) -> Tensor:
         return upload(np.cumsum([0, *self.key_counts]), self.device, torch.int32)
 
+    @as_written
     def along_paths(self, tensor: Tensor) -> Tensor:
-        return tensor.index_select(0, self.keys) if self.shares_prefixes else tensor
+        """`[tokens, ...]` to each path's rows, one path after another, which repeats a shared prefix."""
+        return _RepeatRows.apply(tensor, self.keys) if self.shares_prefixes else tensor
 
     def tiles(self, window: int | None, most_scores: int) -> list[Tiles]:
         """Cover the visible part of the attention matrix, with about `most_scores` entries in each group of blocks."""

@@ -28,6 +28,11 @@ PACKABLE = _names("""
     qwen2_5_vl_text qwen2_moe qwen2_vl qwen2_vl_text qwen3 qwen3_moe qwen3_vl qwen3_vl_moe qwen3_vl_moe_text
     qwen3_vl_text sarvam_mla sarvam_moe seed_oss smollm3 smolvlm solar_open starcoder2 vaultgemma youtu
 """)
+# Their activations pass fp16's range, so a GPU without bf16 runs them in fp32.
+_OVERFLOWING_FP16 = _names("""
+    gemma2 gemma3 gemma3_text gemma3n gemma3n_text gemma4 gemma4_text gemma4_unified gemma4_unified_text glm4 gpt_oss
+    qwen3_5 qwen3_5_text qwen3_5_moe qwen3_5_moe_text
+""")
 # Attention over a pack has no dropout beside sinks or a soft cap.
 _WITH_SINKS = {"flint", "gpt_oss", "granite_swa", "granitemoe_swa", "mimo_v2_flash"}
 # Causal only with `is_decoder`.
@@ -113,6 +118,10 @@ def _rope_regime(rope: dict[str, Any], config: PreTrainedConfig, length: int) ->
     if rope["rope_type"] == "longrope" or "long_mscale" in rope:
         return length > rope["original_max_position_embeddings"]
     return None
+
+
+def overflows_fp16(config: PreTrainedConfig) -> bool:
+    return bool(_OVERFLOWING_FP16 & {config.model_type, config.get_text_config().model_type})
 
 
 def has_dropout(config: PreTrainedConfig) -> bool:

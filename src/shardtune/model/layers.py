@@ -11,6 +11,7 @@ from transformers import Cache, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from shardtune.kernels.allocator import HeapLimit
+from shardtune.parallel.activity import mark_progress
 from shardtune.parallel.placement import Placement
 from shardtune.parallel.prefetch import InputOffload, before_backward
 
@@ -43,15 +44,23 @@ def save_activation_memory(model: PreTrainedModel, placement: Placement) -> None
 
 
 def limit_heap(units: Iterable[nn.Module]) -> None:
-    """Check the heap after each unit's forward pass, and before its backward pass."""
-    limit = HeapLimit()
+    _between_passes(units, HeapLimit())
 
-    def check(_module: nn.Module, _inputs: Any, output: Any) -> None:
-        limit()
-        before_backward(output, limit)
+
+def mark_each_layer(model: PreTrainedModel, device: torch.device) -> None:
+    """Count each layer as progress, so that a long step is not taken for a stall."""
+    _between_passes(decoder_layers(model), partial(mark_progress, device))
+
+
+def _between_passes(units: Iterable[nn.Module], call: Callable[[], None]) -> None:
+    """Call after each unit's forward pass, and before its backward pass."""
+
+    def hook(_module: nn.Module, _inputs: Any, output: Any) -> None:
+        call()
+        before_backward(output, call)
 
     for unit in units:
-        unit.register_forward_hook(check)
+        unit.register_forward_hook(hook)
 
 
 def _recomputing(

@@ -27,6 +27,7 @@ from shardtune.model.source import ModelSource
 from shardtune.model.tuning import Tuning
 from shardtune.model.vocabulary import Slab
 from shardtune.model.weights import load_weights
+from shardtune.parallel.activity import set_stage, transferring
 from shardtune.parallel.placement import SMALLEST_SHARDED, Placement
 from shardtune.parallel.ranks import Ranks
 from shardtune.parallel.shard import shard_model
@@ -94,9 +95,11 @@ def prepare_model(
 ) -> Prepared:
     if options.matmul != "default":
         check_hardware(options.matmul, ranks.device)
-    tuning, adapter = choose_tuning(options, source)
-    if ranks.local_rank == 0:
-        source.download()
+    set_stage("loading the model")
+    with transferring("downloading the model"):
+        tuning, adapter = choose_tuning(options, source)
+        if ranks.local_rank == 0:
+            source.download()
     ranks.gather(None)
     checkpoint = source.open()
     added = tokenizer.convert_tokens_to_ids(options.added_tokens)
@@ -126,4 +129,15 @@ def load_model(options: Options, source: ModelSource, placement: Placement, rank
     placement = replace(placement, shard_adapters=placement.shard_adapters or ranks.world_size > 1)
     prepared = prepare_model(options, source, placement, ranks, load_tokenizer(options, source.revision))
     prepared.model.shardtune = prepared
+    _fix_device(prepared.model, ranks.device)
+    set_stage("in your own loop")
     return prepared.model
+
+
+def _fix_device(model: PreTrainedModel, device: torch.device) -> None:
+    """Make `model.device` the place for inputs. Transformers reports its first parameter's, which may be offloaded."""
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel) and any(weight.device != device for weight in module.parameters()):
+            kind = type(module)
+            # A property cannot be set on an instance, and the class is shared with other models.
+            module.__class__ = type(kind.__name__, (kind,), {"device": device, "__module__": kind.__module__})

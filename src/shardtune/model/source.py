@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedModel
 
-from shardtune.config.options import ModelOptions
+from shardtune.config.options import Options
 from shardtune.console import notice
 from shardtune.errors import UserError
+from shardtune.locks import watching_hub_locks
 from shardtune.model import qwen1
 from shardtune.model.checkpoint import Checkpoint
 from shardtune.model.checkpoint_files import open_tensors
@@ -37,7 +38,7 @@ SIDE_FILES = (
 
 
 class ModelSource:
-    def __init__(self, options: ModelOptions) -> None:
+    def __init__(self, options: Options) -> None:
         if not options.model:
             raise UserError("No model was given. Name a hub model or a local folder with --model.")
         self.name = options.model
@@ -99,7 +100,7 @@ class ModelSource:
         return plain if kind == "none" else quantized_format(kind, matrix.columns, self.dtype)
 
     def download(self) -> Path:
-        with self._naming_the_model():
+        with watching_hub_locks(self._options.stall_timeout), self._naming_the_model():
             self._weight_files()
             for filename in SIDE_FILES:
                 self.files.find(filename)

@@ -13,6 +13,7 @@ from shardtune.model.checkpoint import Checkpoint
 from shardtune.model.frozen import Frozen
 from shardtune.model.linear import FrozenLinear
 from shardtune.model.vocabulary import Slab
+from shardtune.parallel.activity import mark_progress
 from shardtune.parallel.ranks import Ranks
 from shardtune.parallel.shard import local, local_rows
 
@@ -24,8 +25,11 @@ Rows = Callable[[int, int], Tensor]
 
 
 def _pieces(start: int, stop: int, row_size: int) -> Iterator[tuple[int, int]]:
+    """Cut a range of rows into pieces that are read at a time. Each counts as progress, however slow the disk."""
     step = max(1, _PIECE_WEIGHTS // max(1, row_size))
-    return ((first, min(first + step, stop)) for first in range(start, stop, step))
+    for first in range(start, stop, step):
+        mark_progress()
+        yield first, min(first + step, stop)
 
 
 @torch.no_grad()

@@ -45,7 +45,7 @@ def adopt_slurm_step() -> None:
     """Give a task of `srun` the environment that `torchrun` would have given it."""
     # `sbatch` sets SLURM_PROCID and SLURM_NTASKS too. Only a step has SLURM_STEP_NUM_TASKS.
     world_size = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
-    if is_rank() or world_size == 1:
+    if is_rank() or world_size == 1 or _is_typed_in_a_step():
         return
     local_size = tasks_per_node(os.environ["SLURM_STEP_TASKS_PER_NODE"])[int(os.environ["SLURM_NODEID"])]
     task = Task(int(os.environ["SLURM_PROCID"]), world_size, int(os.environ["SLURM_LOCALID"]), local_size)
@@ -61,6 +61,15 @@ def adopt_slurm_step() -> None:
     # Steps that share a node get different ports, below the range that the kernel hands out by itself.
     step = int(os.environ["SLURM_JOB_ID"]) * 16 + int(os.environ.get("SLURM_STEP_ID", 0))
     os.environ.setdefault("MASTER_PORT", str(20000 + step % 12000))
+
+
+def _is_typed_in_a_step() -> bool:
+    """Whether this command was started from the shell of `srun --pty`, whose other tasks do not run it."""
+    if "SLURM_PTY_PORT" not in os.environ or os.environ.get("SLURM_PROCID", "0") != "0":
+        return False
+    task = os.environ.get("SLURM_TASK_PID", "")
+    # The tasks of an srun typed in that shell inherit SLURM_PTY_PORT, but read from a pipe and not from a terminal.
+    return task != str(os.getpid()) and not Path("/proc", task, "fd/0").is_fifo()
 
 
 def started_by_srun() -> bool:

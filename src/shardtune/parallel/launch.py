@@ -19,12 +19,15 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_pr
 from shardtune.config.options import Options
 from shardtune.console import notice
 from shardtune.errors import RunError
+from shardtune.parallel.board import BOARD_FILES
 from shardtune.parallel.cluster import Task, current_task, ranks_to_start
+from shardtune.parallel.meeting import LATE_START_SECONDS, START_SECONDS
+from shardtune.parallel.signals import AT_ONCE, RESUMES, STOP_SIGNALS, Stopped, StopRequests
+from shardtune.parallel.stalls import SIGNAL_GRACE_SECONDS
 from shardtune.parallel.worker import run_rank
 
 T = TypeVar("T")
 
-PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 # How long the other ranks have to close their files once one has failed.
 GRACE_SECONDS = 3
 
@@ -50,7 +53,8 @@ def launch(
     with tempfile.TemporaryDirectory(prefix="shardtune-") as name:
         folder = Path(name)
         # Importing a library may be enough to open the CUDA driver, which does not survive a fork.
-        _run_ranks(call, _environments(count, folder), folder, fork and torch.cuda.device_count() == 0, meanwhile)
+        fork = fork and torch.cuda.device_count() == 0
+        _run_ranks(call, _environments(count, folder), folder, fork, meanwhile, options.stall_timeout)
         return pickle.loads((folder / "result-0").read_bytes())
 
 
@@ -69,17 +73,21 @@ def _run_ranks(
     folder: Path,
     fork: bool,
     meanwhile: Callable[[], None],
+    stall_timeout: float,
 ) -> None:
     # The elastic launcher installs handlers that kill the ranks. Ours let them save first.
-    taken = (*PASSED_ON, signal.SIGHUP, signal.SIGQUIT) if threading.current_thread() is threading.main_thread() else ()
+    taken = (
+        (*STOP_SIGNALS, signal.SIGHUP, signal.SIGQUIT) if threading.current_thread() is threading.main_thread() else ()
+    )
     handlers = {int(number): signal.getsignal(number) or signal.SIG_DFL for number in taken}
     entrypoint: Callable[..., Any] | str
     arguments: tuple[Any, ...]
+    # A forked rank reads this only if it is restarted.
+    (folder / "call").write_bytes(pickle.dumps(call))
     if fork:
         entrypoint, arguments = run_rank, (folder, os.getpid(), call, handlers)
     else:
         # Unlike multiprocessing's spawn, a module of our own does not run the user's script again in each rank.
-        (folder / "call").write_bytes(pickle.dumps(call))
         entrypoint, arguments = sys.executable, ("-m", "shardtune.parallel.worker", str(folder), str(os.getpid()))
     sys.stdout.flush()
     sys.stderr.flush()
@@ -88,10 +96,16 @@ def _run_ranks(
         "rank", entrypoint, dict.fromkeys(environments, arguments), environments, logs, start_method="fork"
     )
     running = dict(context.pids())
+    patience = _Patience(folder, stall_timeout)
+
+    def pass_on(number: int, _: object) -> None:
+        patience.hear(number)
+        _send(running.values(), number)
+
     try:
         for number, handler in handlers.items():
-            signal.signal(number, (lambda got, _: _send(running.values(), got)) if number in PASSED_ON else handler)
-        _watch(running, folder, meanwhile)
+            signal.signal(number, pass_on if number in STOP_SIGNALS else handler)
+        _watch(running, folder, meanwhile, patience)
     finally:
         _send(running.values(), signal.SIGKILL)
         while running:
@@ -101,7 +115,40 @@ def _run_ranks(
             signal.signal(number, handler)
 
 
-def _watch(running: dict[int, int], folder: Path, meanwhile: Callable[[], None]) -> None:
+class _Patience:
+    """When the launcher ends the ranks itself: on a second Ctrl-C, or when none is left to notice a stall."""
+
+    def __init__(self, folder: Path, stall_timeout: float) -> None:
+        self._folder, self._stall_timeout = folder, stall_timeout
+        self._requests = StopRequests()
+        self._posted_at, self._looked_at, self._quiet_seconds = 0, time.monotonic(), 0.0
+
+    def hear(self, number: int) -> None:
+        if not self._requests.first:
+            self._quiet_seconds = 0
+        self._requests.add(number)
+
+    def check(self) -> None:
+        """Raise if the ranks are to be killed."""
+        if self._requests.is_insistent:
+            raise Stopped(AT_ONCE, signal.SIGINT)
+        now = time.monotonic()
+        # A longer gap means that the launcher was suspended too.
+        self._quiet_seconds += min(now - self._looked_at, 1)
+        self._looked_at = now
+        posted_at = max((path.stat().st_mtime_ns for path in self._folder.glob(BOARD_FILES)), default=0)
+        if posted_at != self._posted_at:
+            self._posted_at, self._quiet_seconds = posted_at, 0
+        if (number := self._requests.first) and self._quiet_seconds > SIGNAL_GRACE_SECONDS:
+            name = signal.Signals(number).name
+            raise Stopped(f"stopped by {name}. No rank answered for {SIGNAL_GRACE_SECONDS} s. {RESUMES}", number)
+        # Ranks that restart are quiet while they import.
+        limit = self._stall_timeout + START_SECONDS if posted_at else max(self._stall_timeout, LATE_START_SECONDS)
+        if self._quiet_seconds > limit:
+            raise RunError(f"no rank on this node has answered for {limit:g} s, so the run stops. {RESUMES}")
+
+
+def _watch(running: dict[int, int], folder: Path, meanwhile: Callable[[], None], patience: _Patience) -> None:
     """Wait for every rank to succeed, or for a moment longer than it takes one to fail."""
     error: BaseException | None = None
     deadline = float("inf")
@@ -119,6 +166,8 @@ def _watch(running: dict[int, int], folder: Path, meanwhile: Callable[[], None])
                 error = _describe_exit(rank, failed[rank])
             else:
                 error = pickle.loads((folder / "failure").read_bytes())
+        if error is None and running:
+            patience.check()
     if error:
         raise error
 
@@ -144,7 +193,7 @@ def _describe_exit(rank: int, status: int) -> RunError:
         return RunError(f"rank {rank} exited with status {status}.")
     hint = " If nobody killed it, the node ran out of memory: set a lower host_memory." if -status == 9 else ""
     error = RunError(f"rank {rank} was killed by {signal.Signals(-status).name}.{hint}")
-    if -status in PASSED_ON:
+    if -status in STOP_SIGNALS:
         error.exit_status = 128 - status
     return error
 

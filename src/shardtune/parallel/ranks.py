@@ -1,7 +1,6 @@
 """This process's place among the ranks, and the small collectives that all of them call."""
 
 import atexit
-import functools
 import os
 import socket
 import time
@@ -15,13 +14,16 @@ import torch.distributed as dist
 
 from shardtune.errors import UserError
 from shardtune.parallel.cluster import Task, adopt_slurm_step, current_task, started_by_srun
+from shardtune.parallel.devices import claim_device
+from shardtune.parallel.restart import earlier_notes
 
 T = TypeVar("T")
 
-# Ranks wait in a collective while one of them downloads a model or tokenizes a corpus.
-TIMEOUT = timedelta(hours=12)
-_NODES_ARRIVE_SECONDS = 1800
+# A collective may wait as long as another rank downloads or compiles. `watch.py` is what ends a wait that is in vain.
+TIMEOUT = timedelta(days=30)
 _RELEASE_SECONDS = 0.2
+# Kept because rank 0's store is the server, which must outlive the call that opened it.
+_stores: dict[Task, dist.Store] = {}
 
 
 @dataclass(frozen=True)
@@ -50,21 +52,22 @@ class Ranks:
         return values
 
 
-def join_ranks() -> Ranks:
-    """Start the process group, unless there is one, and return this process's place in it."""
+def own_task() -> Task:
+    """This process's place among the ranks, by the user's own process group if there is one, else by its launcher."""
     adopt_slurm_step()
     task = current_task()
     if dist.is_initialized() and dist.get_world_size() != task.world_size:
-        task = Task(dist.get_rank(), dist.get_world_size(), dist.get_rank(), dist.get_world_size())
-    device = _claim_device(task)
+        return Task(dist.get_rank(), dist.get_world_size(), dist.get_rank(), dist.get_world_size())
+    return task
+
+
+def join_ranks() -> Ranks:
+    """Start the process group, unless there is one, and return this process's place in it."""
+    task = own_task()
+    device = claim_device(task)
     if not dist.is_initialized():
         _share_cores(task)
-        if task.local_size < task.world_size and not every_rank_arrives("join", _NODES_ARRIVE_SECONDS):
-            raise UserError(
-                f"not all {task.world_size} ranks arrived within {_NODES_ARRIVE_SECONDS // 60} minutes. "
-                "Start the command on every node, each with its own node rank."
-            )
-        store = _open_store(task, TIMEOUT)
+        store = open_store(task)
         _choose_interface(task, store)
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
@@ -90,47 +93,50 @@ def leave_ranks() -> None:
         dist.destroy_process_group()
 
 
-def every_rank_arrives(call: str, seconds: float) -> bool:
-    """Whether every rank gets here within `seconds`. A collective would hang where this returns False."""
-    adopt_slurm_step()
-    task = current_task()
-    if task.world_size == 1:
-        return True
+def absent_ranks(call: str, seconds: float) -> list[int]:
+    """Wait up to `seconds` for every rank to get here, and return those that do not. A collective would hang."""
+    task = own_task()
+    others = [rank for rank in range(task.world_size) if rank != task.rank]
+    if not others:
+        return []
     try:
-        store = (
-            dist.distributed_c10d._get_default_store()
-            if dist.is_initialized()
-            else _open_store(task, timedelta(seconds=seconds))
-        )
+        store = open_store(task, timedelta(seconds=seconds))
     except dist.DistError:
-        return False
+        return others if task.rank == 0 else [0]
     meeting = f"shardtune/{call}/{store.add(f'shardtune/{call}/calls/{task.rank}', 1)}"
     deadline = time.monotonic() + seconds
-    store.add(meeting, 1)
-    while store.add(meeting, 0) < task.world_size:
+    store.set(f"{meeting}/{task.rank}", "")
+    while not store.check([f"{meeting}/{rank}" for rank in others]):
         if time.monotonic() > deadline:
-            return False
+            return [rank for rank in others if not store.check([f"{meeting}/{rank}"])]
         time.sleep(0.01)
-    return True
+    return []
 
 
-# Cached because rank 0's store is the server, which must outlive the call that opened it.
-@functools.cache
-def _open_store(task: Task, timeout: timedelta) -> dist.Store:
+def open_store(task: Task, connecting: timedelta = TIMEOUT) -> dist.Store:
+    """The key-value store in which the ranks meet: the process group's, or one that `connecting` is allowed for."""
+    if dist.is_initialized():
+        return dist.distributed_c10d._get_default_store()
+    if task not in _stores:
+        # torchrun's store and the file outlast a restart of the ranks, whether it is torchrun's or ours.
+        attempt = f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}-{len(earlier_notes())}"
+        _stores[task] = dist.PrefixStore(attempt, _connect(task, connecting))
+        _stores[task].set_timeout(TIMEOUT)
+    return _stores[task]
+
+
+def _connect(task: Task, timeout: timedelta) -> dist.Store:
     if task.world_size == 1:
         return dist.HashStore()
     if "SHARDTUNE_STORE" in os.environ:
-        store: dist.Store = dist.FileStore(os.environ["SHARDTUNE_STORE"], -1)
-        store.set_timeout(timeout)
-        return store
+        return dist.FileStore(os.environ["SHARDTUNE_STORE"], -1)
     if not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
         raise UserError(
             "RANK and WORLD_SIZE are set without MASTER_ADDR and MASTER_PORT. Set all four, or none. "
             "On several nodes, also set LOCAL_RANK and LOCAL_WORLD_SIZE."
         )
     store, _, _ = next(dist.rendezvous("env://", task.rank, task.world_size, timeout=timeout))
-    # torchrun keeps its store when it restarts the ranks.
-    return dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    return store
 
 
 def _choose_interface(task: Task, store: dist.Store) -> None:
@@ -154,22 +160,6 @@ def _address_towards(host: str) -> str:
     with socket.socket(family, kind) as probe:
         probe.connect(address)  # Looks up the route, and sends nothing.
         return probe.getsockname()[0]
-
-
-def _claim_device(task: Task) -> torch.device:
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    count = torch.cuda.device_count()
-    # With --gpus-per-task, Slurm shows each task its own GPU and no other.
-    has_own_gpu = count == 1 and started_by_srun()
-    if task.local_size > count and not has_own_gpu:
-        raise UserError(
-            f"{task.local_size} ranks were started on a node with {count} visible GPU(s). "
-            "Start one rank for each GPU, or set CUDA_VISIBLE_DEVICES= to run on the CPU."
-        )
-    device = torch.device("cuda", task.local_rank % count)
-    torch.cuda.set_device(device)
-    return device
 
 
 def _share_cores(task: Task) -> None:

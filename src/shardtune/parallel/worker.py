@@ -5,6 +5,7 @@ import os
 import pickle
 import signal
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +16,9 @@ from torch.multiprocessing import _prctl_pr_set_pdeathsig  # type: ignore[attr-d
 from shardtune.errors import RunError, UserError
 from shardtune.parallel.cluster import report_failure
 from shardtune.parallel.ranks import leave_ranks
+from shardtune.parallel.restart import allow_restart
+
+_ABORT_SECONDS = 15
 
 
 def run_rank(folder: Path, launcher: int, call: Callable[[], Any], handlers: dict[int, Any]) -> NoReturn:
@@ -24,6 +28,7 @@ def run_rank(folder: Path, launcher: int, call: Callable[[], Any], handlers: dic
         os._exit(1)
     for number, handler in handlers.items():
         signal.signal(number, handler)
+    allow_restart("shardtune.parallel.worker", str(folder), str(launcher))
     status = 1
     try:
         result = call()
@@ -42,8 +47,13 @@ def run_rank(folder: Path, launcher: int, call: Callable[[], Any], handlers: dic
         os._exit(status)
 
 
-def abort(error: UserError) -> NoReturn:
-    """End this rank as raising `error` would, from any thread."""
+def abort(error: UserError, tidy_up: Callable[[], None] = lambda: None) -> NoReturn:
+    """End this rank as raising `error` would, from any thread, even if tidying up or printing hangs."""
+    last_resort = threading.Timer(_ABORT_SECONDS, os._exit, [error.exit_status])
+    last_resort.daemon = True
+    last_resort.start()
+    with contextlib.suppress(UserError):
+        tidy_up()
     if "SHARDTUNE_LAUNCH" in os.environ:
         _publish(Path(os.environ["SHARDTUNE_LAUNCH"], "failure"), error)
     else:
@@ -52,7 +62,7 @@ def abort(error: UserError) -> NoReturn:
 
 
 def _publish(path: Path, value: Any) -> None:
-    draft = path.with_name(f"draft-{os.getpid()}")
+    draft = path.with_name(f"draft-{threading.get_native_id()}")
     draft.write_bytes(pickle.dumps(value))
     with contextlib.suppress(FileExistsError):
         path.hardlink_to(draft)

@@ -11,7 +11,7 @@ from shardtune.errors import UserError
 from shardtune.kernels.eight_bit import LEAST_CAPABILITY
 from shardtune.model.source import ModelSource
 from shardtune.plan.choose import choose
-from shardtune.plan.hardware import choose_precision
+from shardtune.plan.hardware import choose_precision, gpu_precision
 from shardtune.plan.inventory import take_inventory
 from shardtune.plan.machine import describe_machine
 from shardtune.plan.planner import Planner
@@ -24,9 +24,11 @@ def make_plan(options: Options) -> Plan:
     machine = describe_machine(options)
     if machine.gpu and machine.gpu.capability < LEAST_CAPABILITY.get(options.matmul, 0):
         raise UserError(f"matmul {options.matmul} needs a newer GPU than this plan's. Leave the option out.")
-    if options.precision == "auto":
-        precision = machine.gpu.precision if machine.gpu else choose_precision(options, torch.device("cpu"))
-        options = options.model_copy(update={"precision": precision})
+    if options.precision == "auto" and machine.gpu:
+        precision = gpu_precision(machine.gpu.has_bf16, source.config)
+    else:
+        precision = choose_precision(options, source.config, torch.device("cpu"))
+    options = options.model_copy(update={"precision": precision})
     return choose(Planner(options, source, take_inventory(options, source, data), machine, data))
 
 

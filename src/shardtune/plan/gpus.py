@@ -21,8 +21,8 @@ class Gpu:
         return int(self.gigabytes * self.usable * 2**30)
 
     @property
-    def precision(self) -> str:
-        return "bf16" if self.capability >= 80 else "fp16"
+    def has_bf16(self) -> bool:
+        return self.capability >= 80
 
 
 GPUS = {

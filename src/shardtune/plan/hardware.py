@@ -10,21 +10,30 @@ from pathlib import Path
 
 import psutil
 import torch
+from transformers import PreTrainedConfig
 
 from shardtune.config.options import Options
 from shardtune.kernels.allocator import resident_bytes
+from shardtune.model.families import overflows_fp16
 
 # For each version of cgroups: where it is mounted, its limits, its usage, and the file cache, which can be dropped.
 _CGROUP_V1 = ("memory", ("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_")
 _CGROUP_V2 = ("", ("memory.max", "memory.high"), "memory.current", "")
 
 
-def choose_precision(options: Options, device: torch.device) -> str:
+def choose_precision(options: Options, config: PreTrainedConfig, device: torch.device) -> str:
+    """Resolve `precision: auto` to the fastest that `device` has instructions for and the model can run in."""
     if options.precision != "auto":
         return options.precision
     if device.type == "cuda":
-        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+        return gpu_precision(torch.cuda.is_bf16_supported(including_emulation=False), config)
     return "bf16" if cpu_has_bf16() else "fp32"
+
+
+def gpu_precision(has_bf16: bool, config: PreTrainedConfig) -> str:
+    if has_bf16:
+        return "bf16"
+    return "fp32" if overflows_fp16(config) else "fp16"
 
 
 def cpu_has_bf16() -> bool:

@@ -9,6 +9,7 @@ import torch
 from shardtune.config.options import Options
 from shardtune.console import format_bytes
 from shardtune.errors import UserError
+from shardtune.parallel.devices import count_usable_gpus
 from shardtune.parallel.ranks import Ranks
 from shardtune.plan import hardware
 from shardtune.plan.gpus import GPUS, Gpu, find_gpu, typical_gpu
@@ -42,17 +43,17 @@ def measure_machine(options: Options, ranks: Ranks) -> Machine:
     """What the least of the ranks has, so that all of them make the same plan. Collective."""
     # No rank may measure while another is still freeing or filling memory.
     ranks.gather(None)
-    seen = ranks.gather(_seen_from(ranks.device, options, ranks.local_size, ranks.world_size // ranks.local_size))
-    return _capped(_least(seen), options, lower_only=True)
+    own = _seen_from(ranks.device, options, ranks.local_size, ranks.world_size // ranks.local_size)
+    return _least(ranks.gather(_capped(own, options, lower_only=True)))
 
 
 def describe_machine(options: Options) -> Machine:
     """For `shardtune plan`. What the options leave open is taken from this machine."""
-    visible = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    visible = torch.cuda.device_count() if options.gpu_type or options.gpu_memory else count_usable_gpus()
     node_ranks, nodes = options.gpus or options.nproc or visible or 1, options.nodes or 1
     if options.gpus and options.nproc not in (None, options.gpus):
         raise UserError(f"gpus is {options.gpus} and nproc is {options.nproc}, but each GPU runs one rank. Give one.")
-    if options.gpu_type or (options.gpu_memory and not 0 < node_ranks <= visible):
+    if options.gpu_type or (options.gpu_memory and not (node_ranks <= visible and torch.cuda.is_available())):
         return _described(options, node_ranks, nodes)
     if options.gpus and not visible:
         raise UserError(f"gpus is {options.gpus}, and there is none here to measure. Add --gpu_memory or --gpu_type.")

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from shardtune.model.source import ModelSource
+from shardtune.plan.hardware import gpu_precision
 from shardtune.plan.inventory import take_inventory
 from shardtune.plan.planner import Planner
 from shardtune.plan.search import first_fitting
@@ -65,8 +66,9 @@ def _larger_machines(planner: Planner) -> Iterator[str]:
 def _lighter_models(planner: Planner) -> Iterator[str]:
     options, gpu = planner.options, planner.machine.gpu
     candidates: list[dict[str, Any]] = []
-    if options.precision == "fp32" and gpu:
-        candidates.append({"precision": gpu.precision})
+    fastest = gpu_precision(gpu.has_bf16, planner.source.config) if gpu else "fp32"
+    if options.precision == "fp32" and fastest != "fp32":
+        candidates.append({"precision": fastest})
     if options.lora_r > 16 and not options.adapter:
         candidates.append({"lora_r": 16})
     if not (options.tune == "full" and options.adapter):

@@ -43,8 +43,20 @@ class Search:
                             best, to_beat = placement, cost * (1 - _LEAST_GAIN)
             if best:
                 return best
-        shapes = product(self._shapes(self._bases()[0], 1.0), self._offload_samples())
-        return min((self._with(shape, self._recomputed[-1], count) for shape, count in shapes), key=self._excess)
+        return min(self._most_recomputed(self._bases()[0]), key=self._excess)
+
+    def leanest(self) -> Placement:
+        """The placement that needs least of the device, among those that the host has room for."""
+
+        def need(placement: Placement) -> tuple[bool, int]:
+            memory = self.estimator.estimate(placement)
+            return memory.host_load > 1, sum(memory.device)
+
+        return min((placement for base in self._bases() for placement in self._most_recomputed(base)), key=need)
+
+    def _most_recomputed(self, base: Placement) -> Iterator[Placement]:
+        for shape, offloaded in product(self._shapes(base, 1.0), self._offload_samples()):
+            yield self._with(shape, self._recomputed[-1], offloaded)
 
     def anything_fits(self) -> bool:
         return any(any(self._fitting(shape, 1.0)) for shape in self._shapes(self._bases()[-1], 1.0))

@@ -58,7 +58,7 @@ def write_checkpoint(
     state: State,
     draft: Path,
     target: Path,
-    group: dist.ProcessGroup,
+    group: dist.ProcessGroup | None,
     staged: Callable[[], None],
     describe: Describe,
     copy: bool = True,
@@ -67,14 +67,14 @@ def write_checkpoint(
 
     `staged` is called when the state may change again: once this rank has its copy or, without `copy`, once it has
     written the tensors that are already in host memory from where they are. `describe` is called on the first rank,
-    to add the small files and give the manifest's fields.
+    to add the small files and give the manifest's fields. Without `group`, this rank writes the whole state.
     """
     writer = _ShardWriter(draft, target, staged, describe, copy)
     try:
         with _unwrapped_failures():
-            dcp.save(_flatten(state), storage_writer=writer, process_group=group)
+            dcp.save(_flatten(state), storage_writer=writer, process_group=group, no_dist=group is None)
     finally:
-        if group.rank() == 0:
+        if group is None or group.rank() == 0:
             remove(draft)
 
 

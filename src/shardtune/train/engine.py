@@ -25,8 +25,10 @@ from shardtune.kernels.visibility import upload
 from shardtune.model.adapter import peft_config
 from shardtune.model.build import count_parameters
 from shardtune.model.families import has_dropout, packing_for
+from shardtune.model.layers import mark_each_layer
 from shardtune.model.prepare import prepare_model
 from shardtune.model.source import ModelSource
+from shardtune.parallel.activity import set_stage
 from shardtune.parallel.placement import Placement
 from shardtune.parallel.ranks import Ranks
 from shardtune.parallel.shard import reshard
@@ -68,6 +70,7 @@ class Engine:
         trained_ids = data.trained_token_ids if steps else ()
         self.prepared = prepare_model(options, source, placement, ranks, data.tokenizer, self.packing, trained_ids)
         self.model = self.prepared.root.train(self._uses_dropout)
+        mark_each_layer(self.prepared.model, ranks.device)
         self.parameter_counts = count_parameters(self.model)
         if steps:
             self.optimizer = Optimizer(self.prepared.model, options, ranks)
@@ -76,8 +79,10 @@ class Engine:
     def begin(self, cache_folder: Path | None) -> None:
         """Call once, while the model is still as the run starts."""
         if self.steps and (self.ranks.device.type != "cpu" or len(self.steps) >= _CPU_STEPS_WORTH_A_TRIAL):
+            set_stage("trying the largest pack")
             self._try_largest_pack()
         if self.objective.needs_reference:
+            set_stage("scoring the reference")
             self.reference.fill(self._examples_of_the_run(), self._score, cache_folder, self.ranks)
 
     def compute_gradients(self, step: int, indices: Sequence[int]) -> dict[str, float]:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from shardtune.console import notice
 from shardtune.errors import RunError
+from shardtune.parallel.activity import mark_progress
 
 # Whatever has this prefix is unfinished, and is removed by the next run in the folder.
 SCRATCH = ".shardtune-scratch-"
@@ -40,6 +41,7 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+    mark_progress()
 
 
 def open_like_folder(path: Path) -> None:

@@ -10,6 +10,7 @@ from shardtune.console import notice
 from shardtune.data.prepare import Data
 from shardtune.data.steps import Steps
 from shardtune.errors import RunError
+from shardtune.parallel.activity import set_stage
 from shardtune.parallel.ranks import Ranks
 from shardtune.plan.hardware import peak_memory_bytes
 from shardtune.train.agree import raise_any
@@ -57,6 +58,7 @@ class Loop:
             notice(f"The last {failed} step(s) were NaN or infinite, so the weights may be unusable. Evaluate them.")
 
     def _step(self, index: int) -> None:
+        set_stage(f"training step {index + 1}")
         started = time.perf_counter()
         metrics = self.engine.compute_gradients(index, self.steps[index])
         peaks, failures = zip(
@@ -93,6 +95,7 @@ class Loop:
 
 def evaluate_all(engine: Engine, data: Data, options: Options) -> Record:
     """`eval_loss` and the objective's metrics over all evaluation sets and, if there are several, over each."""
+    set_stage("evaluating")
     results = {name: engine.evaluate(examples) for name, examples in data.evals.items()}
     tokens = {name: result.pop("trained_tokens") for name, result in results.items()}
     weights = tokens if options.objective == "sft" else {name: len(data.evals[name]) for name in results}

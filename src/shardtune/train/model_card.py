@@ -1,7 +1,6 @@
 """The model card: what was trained, on what and how. It may be published, so it holds no local path."""
 
 import re
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from shardtune.config.options import Options
 from shardtune.console import printable
 from shardtune.train.history import Record
 from shardtune.train.identity import DEFINING, LOCATIONS
+from shardtune.version import VERSION
 
 ALWAYS_SHOWN = {"tune", "objective", "quantization", "lr_scheduler_type", "seed"}
 ADAPTER_SHOWN = {"lora_r", "lora_alpha", "lora_dropout", "lora_target_modules"}
@@ -49,7 +49,7 @@ def model_card(options: Options, records: list[Record], saved_step: int, trainab
 
 # {"LoRA adapter" if is_lora else "Fine-tuned model"}
 
-Trained with shardtune {version("shardtune")}.{quantized}
+Trained with shardtune {VERSION}.{quantized}
 
 ```python
 from {auto_class}

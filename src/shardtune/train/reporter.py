@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from shardtune.config.options import Options
+from shardtune.parallel.activity import bounded_wait
 from shardtune.train.history import History, Record
 from shardtune.train.progress import ProgressDisplay
 from shardtune.train.trackers import TRACKERS, Tracker
@@ -31,7 +32,7 @@ class Reporter:
                 self._callback(dict(record))
 
     def interrupt(self) -> None:
-        """Called from the saver's thread, when a signal ends the run."""
+        """Called from another thread, before the process is ended or restarted."""
         self._history.flush()
         self.close(INTERRUPT_SECONDS)
 
@@ -40,5 +41,6 @@ class Reporter:
         self._display, self._trackers = None, []
         if display:
             display.close()
-        for tracker in trackers:
-            tracker.close(seconds)
+        with bounded_wait():
+            for tracker in trackers:
+                tracker.close(seconds)

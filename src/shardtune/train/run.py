@@ -5,6 +5,7 @@ import dataclasses
 import secrets
 from collections.abc import Iterable
 from datetime import date, datetime, time
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,13 @@ from shardtune.config.run_file import write_run_file
 from shardtune.console import notice
 from shardtune.data.prepare import Data, prepare_data
 from shardtune.data.steps import Steps
-from shardtune.errors import UserError
+from shardtune.errors import UserError, is_out_of_device_memory
 from shardtune.model.source import ModelSource
-from shardtune.parallel.ranks import Ranks, join_ranks
-from shardtune.train.agree import on_first_rank
+from shardtune.parallel.activity import set_stage, transferring
+from shardtune.parallel.meeting import watched_ranks
+from shardtune.parallel.ranks import Ranks
+from shardtune.parallel.watch import Watch
+from shardtune.train.agree import on_first_rank, require_same_options
 from shardtune.train.cadence import Cadence
 from shardtune.train.checkpoint import load_state
 from shardtune.train.engine import Engine
@@ -26,10 +30,11 @@ from shardtune.train.history import METRICS, History, Record, read_records
 from shardtune.train.identity import Identity, identify
 from shardtune.train.loop import Loop, evaluate_all
 from shardtune.train.model_card import model_card
+from shardtune.train.out_of_memory import explaining_memory, release_memory, with_leaner_plans
 from shardtune.train.plot import plot_history
 from shardtune.train.reporter import Callback, Reporter
 from shardtune.train.resume import Start, choose_start, pinned_inputs
-from shardtune.train.run_setup import Setup, choose_setup, explaining_memory
+from shardtune.train.run_setup import Setup, Shortfall, choose_setup
 from shardtune.train.saver import Saver
 from shardtune.train.schedule import warmup_steps
 from shardtune.train.store import CheckpointStore
@@ -42,7 +47,30 @@ RUN_FILE = "run.yaml"
 
 def run_training(options: Options, callback: Callback = None, rows: Rows = None, eval_rows: Rows = None) -> Record:
     """Train, or continue training, and return the last step's metrics."""
-    ranks = join_ranks()
+    with watched_ranks(options.stall_timeout) as (ranks, watch):
+        require_same_options(options, ranks)
+        return with_leaner_plans(partial(_train, options, callback, rows, eval_rows, ranks, watch), ranks, watch)
+
+
+def run_evaluation(options: Options) -> Record:
+    """The loss on `dataset`. Nothing is written."""
+    with watched_ranks(options.stall_timeout) as (ranks, watch):
+        require_same_options(options, ranks)
+        result = with_leaner_plans(partial(_evaluate, options, ranks), ranks, watch)
+        # `export --check` plans another model next.
+        release_memory(ranks.device)
+        return result
+
+
+def _train(
+    options: Options,
+    callback: Callback,
+    rows: Rows,
+    eval_rows: Rows,
+    ranks: Ranks,
+    watch: Watch,
+    shortfalls: list[Shortfall],
+) -> Record:
     check_trackers(options)
     revision, began = on_first_rank(ranks, lambda: pinned_inputs(options))
     options, source, data = _read_inputs(
@@ -53,6 +81,7 @@ def run_training(options: Options, callback: Callback = None, rows: Rows = None,
     cadence = Cadence(options, steps, bool(data.evals))
     folder = RunFolder(Path(options.output_dir))
     try:
+        set_stage("opening output_dir")
         on_first_rank(ranks, folder.lock)
         if options.save_strategy != "no":
             require_shared(folder.path, ranks)
@@ -61,7 +90,7 @@ def run_training(options: Options, callback: Callback = None, rows: Rows = None,
         if start.is_finished:
             notice(f"The run in {folder.path} is already finished. --overwrite_output_dir trains it again.")
             return on_first_rank(ranks, lambda: folder.ledger["result"])
-        setup = choose_setup(options, source, data, ranks, start.manifest.get("setup"))
+        setup = choose_setup(options, source, data, ranks, shortfalls, start.manifest.get("setup"))
         # The last two are for this command only. In run.yaml, they would let an edited copy replace the run unasked.
         settled = {"precision": setup.precision, "resume_from_checkpoint": None, "overwrite_output_dir": False}
         options = options.model_copy(update=settled)
@@ -69,16 +98,15 @@ def run_training(options: Options, callback: Callback = None, rows: Rows = None,
         notice(setup.plan)
         with explaining_memory(setup, options, ranks):
             engine = Engine(options, source, data, steps, setup.placement, ranks)
-            return _Run(options, ranks, data, steps, cadence, folder, identity, start, setup, engine).train(callback)
+            run = _Run(options, ranks, data, steps, cadence, folder, identity, start, setup, engine)
+            return run.train(callback, watch)
     finally:
         folder.unlock()
 
 
-def run_evaluation(options: Options) -> Record:
-    """The loss on `dataset`. Nothing is written."""
-    ranks = join_ranks()
+def _evaluate(options: Options, ranks: Ranks, shortfalls: list[Shortfall]) -> Record:
     options, source, data = _read_inputs(options, ranks, on_first_rank(ranks, date.today))
-    setup = choose_setup(options, source, data, ranks, training=False)
+    setup = choose_setup(options, source, data, ranks, shortfalls, training=False)
     options = options.model_copy(update={"precision": setup.precision})
     with explaining_memory(setup, options, ranks):
         engine = Engine(options, source, data, None, setup.placement, ranks)
@@ -89,9 +117,18 @@ def run_evaluation(options: Options) -> Record:
 def _read_inputs(
     options: Options, ranks: Ranks, today: date, rows: Rows = None, eval_rows: Rows = None
 ) -> tuple[Options, ModelSource, Data]:
-    source = ModelSource(options)
-    now = datetime.combine(today, time())
-    data = prepare_data(options, source.context_length, source.revision, rows=rows, eval_rows=eval_rows, now=now)
+    @cache
+    def read() -> tuple[ModelSource, Data]:
+        with transferring("reading the model's config and the data"):
+            source, now = ModelSource(options), datetime.combine(today, time())
+            return source, prepare_data(options, source.context_length, source.revision, rows, eval_rows, now)
+
+    # One rank of each node fills the caches, so a rank that waits for a cache's lock waits for another node or run.
+    set_stage("reading the data")
+    if ranks.local_rank == 0:
+        read()
+    ranks.gather(None)
+    source, data = read()
     seen = ranks.gather([source.revision, *(examples.fingerprint for examples in (data.train, *data.evals.values()))])
     if odd := [rank for rank, fingerprints in enumerate(seen) if fingerprints != seen[0]]:
         raise UserError(
@@ -114,24 +151,29 @@ class _Run:
     setup: Setup
     engine: Engine
 
-    def train(self, callback: Callback) -> Record:
+    def train(self, callback: Callback, watch: Watch) -> Record:
         options, ranks, engine, checkpoint = self.options, self.ranks, self.engine, self.start.checkpoint
-        self.run_id = self.start.manifest.get("run_id", secrets.token_hex(8))
+        self.run_id = on_first_rank(ranks, lambda: self.start.manifest.get("run_id", secrets.token_hex(8)))
         engine.begin(self.folder.reference_cache(self.identity))
         state = engine.state()
         if checkpoint:
-            load_state(state, checkpoint)
+            with transferring(f"loading {checkpoint.name}"):
+                load_state(state, checkpoint)
             notice(f"Resuming from {checkpoint}, after step {self.start.manifest['step']} of {len(self.steps)}.")
         history = History(read_records(checkpoint) if checkpoint else [], self.folder.path if ranks.is_first else None)
         on_first_rank(ranks, lambda: self._open_folder(history))
         copy = self.setup.placement.stage_checkpoints
         store = CheckpointStore(self.folder.path, state, history, ranks, options.save_total_limit, self._describe, copy)
         reporter = Reporter(options, history, len(self.steps), self.run_id, callback, ranks.is_first)
-        with (
-            contextlib.closing(reporter),
-            Saver(store.write, history, ranks, self.cadence.save_seconds, reporter.interrupt) as saver,
-        ):
-            Loop(options, engine, self.data, self.steps, self.cadence, history, saver, ranks, reporter.report).run()
+        watch.before_exit = reporter.interrupt
+        with contextlib.closing(reporter), Saver(store, history, ranks, self.cadence.save_seconds, watch) as saver:
+            try:
+                Loop(options, engine, self.data, self.steps, self.cadence, history, saver, ranks, reporter.report).run()
+            except RuntimeError as error:
+                if is_out_of_device_memory(error):
+                    saver.save_now()
+                raise
+            set_stage("saving the result")
             saved_step = history.step
             if options.load_best_model_at_end and history.evaluations_since_best():
                 # After this, a signal finds nothing left to save, and so cannot save the wrong weights.

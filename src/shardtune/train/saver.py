@@ -9,32 +9,31 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Self
 
 import torch
 import torch.distributed as dist
 
 from shardtune.errors import RunError, UserError
+from shardtune.parallel.activity import transferring
 from shardtune.parallel.ranks import TIMEOUT, Ranks
+from shardtune.parallel.restart import is_own_process
+from shardtune.parallel.signals import AT_ONCE, RESUMES, Signals, Stopped, StopRequests
+from shardtune.parallel.watch import Watch
 from shardtune.train.agree import raise_any
 from shardtune.train.history import History
-from shardtune.train.signals import Signals, Stopped
+from shardtune.train.store import CheckpointStore
 
 # How soon a signal to one rank reaches the others.
 POLL_SECONDS = 0.2
 # How long a failing rank lets a checkpoint that is being written delay the end of the run.
 PARTING_SECONDS = 5
 
-# Takes the thread's process group, and a function to call once the state has been copied.
-Write = Callable[[dist.ProcessGroup, Callable[[], None]], None]
-
 
 class Saver:
-    def __init__(
-        self, write: Write, history: History, ranks: Ranks, seconds: float, on_stop: Callable[[], None]
-    ) -> None:
-        self._write, self._history, self._ranks, self._seconds, self._on_stop = write, history, ranks, seconds, on_stop
+    def __init__(self, store: CheckpointStore, history: History, ranks: Ranks, seconds: float, watch: Watch) -> None:
+        self._store, self._history, self._ranks, self._seconds, self._watch = store, history, ranks, seconds, watch
         self.failure: Exception | None = None
         self._changed = threading.Condition()
         # The loop may not update past this step.
@@ -42,7 +41,7 @@ class Saver:
         self._requested = self._saved = self._copied = history.step
         self._closing = self._stopping = self._ended = False
         self._stop_error: UserError | None = None
-        self._signals = Signals()
+        self._signals = Signals(self._hear)
         self._updated = torch.cuda.Event() if ranks.device.type == "cuda" else None
 
     def __enter__(self) -> Self:
@@ -51,6 +50,7 @@ class Saver:
         self._signals.__enter__()
         self._thread = threading.Thread(target=self._run, name="shardtune-saver", daemon=True)
         self._thread.start()
+        self._watch.rescue = self._rescue
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -64,6 +64,7 @@ class Saver:
                     PARTING_SECONDS if kind and self._ranks.world_size > 1 and not self._stopping else None,
                 )
         finally:
+            self._watch.rescue = None
             self._signals.__exit__()
         if self._ranks.world_size == 1 or kind is None:
             self._thread.join()
@@ -76,32 +77,73 @@ class Saver:
         """Change the state and add the step to the history, as one event."""
         with self._changed:
             self._changed.wait_for(self._may_update)
-            yield
+            try:
+                yield
+            except Exception as error:
+                # Some parameters may have changed and others not, so nothing more is saved.
+                self.failure = error
+                raise
             if self._updated:
                 self._updated.record()
             self._changed.notify_all()
 
     def request(self) -> None:
-        """Save the current step in the background. Every rank calls this after the same steps."""
+        """Save the current step in the background. The threads agree, so one rank asking is enough."""
         with self._changed:
             self._requested = self._history.step
             self._changed.notify_all()
 
     def wait(self) -> None:
         """Return when the checkpoints requested are on disk. Collective."""
+        self._wait_for_disk()
+        raise_any(self._ranks.gather(self.failure))
+
+    def save_now(self) -> None:
+        """Save the last finished step if that is still possible. The other ranks' loops need not take part."""
+        if not self.failure:
+            self.request()
+            self._wait_for_disk()
+
+    def _wait_for_disk(self) -> None:
         with self._changed:
             self._changed.wait_for(lambda: self._saved >= max(self._requested, self._copied) or self._ended)
-        raise_any(self._ranks.gather(self.failure))
+
+    def _rescue(self, all_answer: bool) -> str:
+        """Save what can be saved of a stalled run, and say what that was."""
+        if self._store.is_whole_on_each_rank:
+            self._use_own_stream()
+            # The lock keeps the loop from updating.
+            with self._changed:
+                if self._history.step > self._saved and not self.failure:
+                    if self._updated:
+                        self._updated.synchronize()
+                    self._store.write_alone()
+                    self._saved = self._history.step
+        elif all_answer:
+            self.save_now()
+        if self._saved and self._saved == self._history.step:
+            return f"Step {self._saved} is saved, and the same command continues the run."
+        return f"The steps after step {self._saved} could not be saved. {RESUMES}" if self._history.step else ""
+
+    def _hear(self, requests: StopRequests) -> None:
+        if requests.is_insistent:
+            self._stop_error = Stopped(AT_ONCE, signal.SIGINT)
+            self._signals.end_run(self._stop_error, alone=self._ranks.world_size == 1 and not is_own_process())
+        else:
+            self._watch.hurry(requests.first)
+
+    def _use_own_stream(self) -> None:
+        """On the loop's stream, this thread's copies would queue behind the kernels of the step in progress."""
+        if self._ranks.device.type == "cuda":
+            torch.cuda.set_device(self._ranks.device)
+            torch.cuda.set_stream(torch.cuda.Stream())
 
     def _may_update(self) -> bool:
         return self._ended or (self._history.step < self._limit and self._requested <= self._copied)
 
     def _run(self) -> None:
         try:
-            if self._updated:
-                torch.cuda.set_device(self._ranks.device)
-                # On the loop's stream, a copy would queue behind the kernels of the step in progress.
-                torch.cuda.set_stream(torch.cuda.Stream())
+            self._use_own_stream()
             if number := self._serve():
                 self._stop(number)
         except Exception as error:
@@ -119,7 +161,7 @@ class Saver:
                 self._changed.wait_for(lambda: self._closing or self._requested > self._copied, POLL_SECONDS)
                 is_due = time.monotonic() >= due and not self._history.failed_steps()
                 wanted = self._requested > self._copied or (is_due and self._history.step > self._copied)
-            news = self._signals.received(), wanted, self._closing, self.failure is not None
+            news = self._signals.requests.first, wanted, self._closing, self.failure is not None
             number, save, closing, failed = self._largest(*news)
             if failed or (closing and not save):
                 return 0
@@ -145,7 +187,8 @@ class Saver:
         if self._updated:
             self._updated.synchronize()
         if step > self._saved:
-            self._write(self._group, self._release)
+            with transferring(f"saving step {step}"):
+                self._store.write(self._group, self._release)
         else:
             self._release()
         with self._changed:
@@ -164,7 +207,7 @@ class Saver:
         stopped = f"stopped by {signal.Signals(number).name}"
         try:
             self._save()
-            self._on_stop()
+            self._watch.before_exit()
             dist.barrier(self._group)
             saved = f"after step {self._saved}, which is saved" if self._saved else "before the first step ended"
             self._stop_error = Stopped(f"{stopped} {saved}. The same command continues the run.", number)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 
 from shardtune.console import notice
 from shardtune.model.saved_state import DamagedCheckpoint
@@ -42,8 +43,23 @@ class CheckpointStore:
         # Checkpoints past the one resumed are damaged or were passed over, and do not count towards the limit.
         self._trusted = {step for step in list_checkpoints(folder) if step <= history.step}
 
+    @property
+    def is_whole_on_each_rank(self) -> bool:
+        """Whether no trained tensor is sharded, as is usual for adapters."""
+        return not any(isinstance(tensor, DTensor) for tensor in self._state["model"].values())
+
     def write(self, group: dist.ProcessGroup, staged: Callable[[], None]) -> None:
         """Save the last finished step, from the saver's thread."""
+        step = self._write(self._draft_prefix, group, staged, self._copy)
+        self._trusted.add(step)
+        if self._ranks.is_first and self._limit:
+            self._prune(step)
+
+    def write_alone(self) -> None:
+        """Save the last finished step without the other ranks. The state must be whole on this one."""
+        self._write(f"{self._draft_prefix}-alone", None, lambda: None, copy=False)
+
+    def _write(self, draft_prefix: str, group: dist.ProcessGroup | None, staged: Callable[[], None], copy: bool) -> int:
         records = list(self._history.records)
         step = len(records)
 
@@ -51,11 +67,9 @@ class CheckpointStore:
             (draft / METRICS).write_text(as_lines(records))
             return {"step": step} | self._describe(draft)
 
-        draft = self._folder / f"{self._draft_prefix}-{step}"
-        write_checkpoint(self._state, draft, checkpoint_path(self._folder, step), group, staged, describe, self._copy)
-        self._trusted.add(step)
-        if self._ranks.is_first and self._limit:
-            self._prune(step)
+        draft = self._folder / f"{draft_prefix}-{step}"
+        write_checkpoint(self._state, draft, checkpoint_path(self._folder, step), group, staged, describe, copy)
+        return step
 
     def load_best(self, run_id: str, resumed_from: str | None) -> int:
         """Load the weights with the lowest evaluation loss, and return their step. Collective."""

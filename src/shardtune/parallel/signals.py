@@ -5,6 +5,8 @@ import signal
 import socket
 import sys
 import threading
+import time
+from collections.abc import Callable
 from types import FrameType
 from typing import Self
 
@@ -14,6 +16,11 @@ from shardtune.parallel.worker import abort
 STOP_SIGNALS = (signal.SIGINT, signal.SIGUSR1, signal.SIGTERM)
 # How long a single process's main thread gets to leave its kernel and unwind.
 UNWIND_SECONDS = 2
+# One Ctrl-C may arrive twice, from the terminal and from a launcher that passes it on.
+ECHO_SECONDS = 0.3
+
+RESUMES = "The same command resumes from the newest checkpoint."
+AT_ONCE = f"stopped at once by a second Ctrl-C. {RESUMES}"
 
 
 class Stopped(RunError):
@@ -24,23 +31,42 @@ class Stopped(RunError):
         self.exit_status = 128 + number
 
 
-class Signals:
-    """Python runs handlers only between the main thread's bytecodes, but writes to its wake-up socket at once."""
+class StopRequests:
+    """The first signal to stop, and whether a Ctrl-C has followed it."""
 
     def __init__(self) -> None:
-        self._received = 0
-        self._interrupt = False
+        self.first = 0
+        self.is_insistent = False
+        self._first_at = 0.0
+
+    def add(self, number: int) -> None:
+        if not self.first:
+            self.first, self._first_at = number, time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self._first_at > ECHO_SECONDS:
+            self.is_insistent = True
+
+
+class Signals:
+    """Calls `on_signal` for each signal to stop, from a thread of its own.
+
+    Python runs handlers only between the main thread's bytecodes, but writes to its wake-up socket at once.
+    """
+
+    def __init__(self, on_signal: Callable[[StopRequests], None]) -> None:
+        self.requests = StopRequests()
+        self._on_signal = on_signal
+        self._interrupt = self._is_ending = False
         self._left = threading.Event()
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as undo:
-            self._reader, writer = map(undo.enter_context, socket.socketpair())
-            self._reader.setblocking(False)
-            writer.setblocking(False)
+            reader, writer = socket.socketpair()
+            undo.enter_context(writer).setblocking(False)
             if threading.current_thread() is threading.main_thread():
                 undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False))
                 for number in STOP_SIGNALS:
                     undo.callback(signal.signal, number, signal.signal(number, self._handle) or signal.SIG_DFL)
+            threading.Thread(target=self._listen, args=[reader], name="shardtune-signals", daemon=True).start()
             self._undo = undo.pop_all()
         return self
 
@@ -48,12 +74,12 @@ class Signals:
         self._left.set()
         self._undo.close()
 
-    def received(self) -> int:
-        """The first signal to stop so far, or 0."""
-        with contextlib.suppress(OSError):
-            numbers = [number for number in self._reader.recv(1024) if number in STOP_SIGNALS]
-            self._received = self._received or next(iter(numbers), 0)
-        return self._received
+    def _listen(self, reader: socket.socket) -> None:
+        with reader:
+            while received := reader.recv(1):
+                if received[0] in STOP_SIGNALS and not self._is_ending:
+                    self.requests.add(received[0])
+                    self._on_signal(self.requests)
 
     def end_run(self, error: UserError, alone: bool) -> None:
         """From another thread, end the process with `error`.
@@ -62,8 +88,8 @@ class Signals:
         Several ranks could not unwind from the same collective.
         """
         if alone:
-            self._interrupt = True
-            signal.pthread_kill(threading.main_thread().ident or 0, self._received)
+            self._interrupt = self._is_ending = True
+            signal.pthread_kill(threading.main_thread().ident or 0, self.requests.first)
             if hasattr(sys, "ps1") or self._left.wait(UNWIND_SECONDS):
                 return
         abort(error)
