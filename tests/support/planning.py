@@ -32,6 +32,19 @@ QWEN3_30B_A3B = _llama(2048, 6144, 48, 32, 4, 151936, model_type="qwen3_moe", he
     "num_experts": 128,
     "num_experts_per_tok": 8,
 }
+GPT_OSS_20B = _llama(2880, 2880, 24, 64, 8, 201088, model_type="gpt_oss", head_dim=64, sliding_window=128) | {
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
+    "quantization_config": {
+        "quant_method": "mxfp4",
+        "modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.mlp.router", "lm_head"],
+    },
+}
+# Keys of 192 values and values of 128, which flash attention does not take.
+DEEPSEEK_V2_LITE = _llama(2048, 10944, 27, 16, 16, 102400, model_type="deepseek_v2", first_k_dense_replace=1) | {
+    **{"q_lora_rank": None, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128},
+    **{"moe_intermediate_size": 1408, "n_routed_experts": 64, "n_shared_experts": 2, "num_experts_per_tok": 6},
+}
 QWEN_72B_INT4 = {
     "model_type": "qwen",
     "fp16": True,

@@ -55,10 +55,10 @@ def build(plan, ranks):
     return root
 
 
-def take_step(plan, root, optimizer):
-    """A step of the plan's largest packs. A third pack would hold what the second does."""
+def take_step(plan, root, optimizer, lengths=None):
+    """A step of the plan's largest packs, or of packs of these `lengths`. A third would hold what the second does."""
     workload, tokens = plan.estimator.workload, plan.estimator.pack_size(plan.placement)
-    lengths = [min(workload.sequence, tokens - start) for start in range(0, tokens, workload.sequence)]
+    lengths = lengths or [min(workload.sequence, tokens - start) for start in range(0, tokens, workload.sequence)]
     examples = [filler_example(length, first_token) for first_token, length in enumerate(lengths)]
     optimizer.zero_gradients()
     accumulates = tokens < workload.heaviest and (plan.placement.shard_adapters or plan.estimator.inventory.tuning.full)
@@ -130,7 +130,8 @@ class FlashAttention(torch.autograd.Function):
     """Allocates what FlashAttention 2 does, work space included."""
 
     @staticmethod
-    def forward(ctx, query, key, value):
+    def forward(ctx, query, key, value, sequences):
+        ctx.spare_rows = 128 * sequences
         out = torch.empty_like(query, memory_format=torch.contiguous_format)
         ctx.save_for_backward(query, key, value, out, query.new_empty(query.shape[:2], dtype=torch.float32))
         return out
@@ -138,10 +139,10 @@ class FlashAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         query, key, value, _, _ = ctx.saved_tensors
-        work = [grad.contiguous(), torch.empty_like(query, dtype=torch.float32)]
+        work = [grad.contiguous(), query.new_empty(len(query) + ctx.spare_rows, *query.shape[1:], dtype=torch.float32)]
         if key.shape[1] < query.shape[1]:
             work.append(query.new_empty(2, len(key), *query.shape[1:]))
-        return torch.empty_like(query), torch.empty_like(key), torch.empty_like(value)
+        return torch.empty_like(query), torch.empty_like(key), torch.empty_like(value), None
 
 
 def _gpu_routes(plan, allocations):
@@ -154,7 +155,8 @@ def _gpu_routes(plan, allocations):
         return resize(storage, size)
 
     def flash(query, key, value, visibility, _):
-        return FlashAttention.apply(query, visibility.along_paths(key), visibility.along_paths(value))
+        key, value = visibility.along_paths(key), visibility.along_paths(value)
+        return FlashAttention.apply(query, key, value, len(visibility.query_counts))
 
     def efficient(query, key, value, mask, _dropout, **settings):
         """A GPU's kernel draws its dropout again in the backward pass, where a CPU's would keep the scores."""

@@ -6,15 +6,20 @@ from typing import NamedTuple
 from shardtune.kernels.projection import CPU_TILE_BYTES
 from shardtune.plan.shapes import HeadShape, LayerShape, Product
 
+# Flash attention's backward pass pads each sequence's queries by this many rows.
+FLASH_SPARE_ROWS = 128
+
 
 @dataclass(frozen=True)
 class Pass:
     """One pack, and what decides the kernels that it meets."""
 
     tokens: int
-    # Keys that attention reads, which counts a shared prefix for each of its sequences, and the longest sequence.
+    # Keys that attention reads, which counts a shared prefix for each of its sequences. Then the longest sequence,
+    # and how many there are.
     key_tokens: int
     sequence: int
+    sequence_count: int
     itemsize: int
     on_gpu: bool
     has_flash: bool
@@ -119,7 +124,9 @@ def _mlp(shape: LayerShape, run: Pass, tokens: int) -> _Block:
         saved += size * inner * ((expanded > inner) + _saves_input(downs) + 3 * shape.stepwise_activation)
         forward, backward = size * (inner + 2 * routed), size * (2 * inner + 2 * routed)
     multiplying = tokens * size * (inner + shape.width) + _decoding(products, run)
-    return _Block(tokens * saved, max(tokens * forward, multiplying), max(tokens * backward, multiplying))
+    # The experts' adapters are saved in the step's dtype.
+    factors = size * sum(product.experts * product.rank * (product.rows + product.columns) for product in products)
+    return _Block(tokens * saved + factors, max(tokens * forward, multiplying), max(tokens * backward, multiplying))
 
 
 def _attention(shape: LayerShape, run: Pass) -> _Block:
@@ -148,10 +155,11 @@ def _attention(shape: LayerShape, run: Pass) -> _Block:
     # Where one matrix makes the queries, keys and values, the values keep all three alive.
     saved += size * (queries + keys // 2) * (len(products) == 2)
     along_paths = keys * run.key_tokens // tokens
-    if run.has_flash and not shape.scored and not shape.attention_dropout:
+    if run.has_flash and shape.flash_heads and not shape.scored and not shape.attention_dropout:
         saved += size * (2 * queries + along_paths)
         # Flash attention sums the queries' gradient in fp32, and the keys' for each query head apart.
         backward += 4 * queries + 2 * size * run.key_tokens * shape.queries * (shape.keys < shape.queries)
+        backward += 4 * FLASH_SPARE_ROWS * run.sequence_count * shape.queries
     elif not shape.attention_dropout and (shape.scored or windowed or (size == 2 and not run.on_gpu)):
         saved += size * (queries + keys + queries * _saves_input(products[-1:]))
         block = min(scores, max(2**26 if run.on_gpu else 2**21, 128 * run.sequence * shape.heads))

@@ -20,6 +20,8 @@ CUDA_CONTEXT_BYTES = 768 * 2**20
 NCCL_BYTES = 512 * 2**20
 # What the allocator wastes of the tensors that stay, and of those that come and go.
 RESIDENT_WASTE, WORKING_WASTE = 0.01, 0.12
+# Uneven routing pads the experts' rows, which adds up to this share to the tensors that come and go.
+EXPERT_PADDING = 0.12
 # Measured on CPU ranks: code that is paged in, the compiler, and what each of the first three steps adds to oneDNN's
 # cache of matmul shapes.
 _CPU_CODE_BYTES, _CPU_COMPILER_BYTES, _CPU_SHAPE_BYTES = 40 * 2**20, 128 * 2**20, 35 * 2**20
@@ -97,6 +99,7 @@ class Estimator:
     def __init__(self, options: Options, inventory: Inventory, workload: Workload, machine: Machine) -> None:
         self.options, self.inventory, self.workload, self.machine = options, inventory, workload, machine
         self._weights = cache(partial(count_weights, inventory, bool(machine.gpu)))
+        self._has_experts = any(product.experts for shape in inventory.shapes for product in shape.feed_forward)
         self._activations = cache(self._count_activations)
 
     def estimate(self, placement: Placement) -> Memory:
@@ -108,7 +111,8 @@ class Estimator:
         resident, passing = total.frozen + total.trained + moments, sum(working) - working.gradients
         if machine.gpu:
             libraries = CUDA_CONTEXT_BYTES + NCCL_BYTES * (machine.ranks > 1)
-            reserve = libraries + int(RESIDENT_WASTE * (resident + working.gradients) + WORKING_WASTE * passing)
+            waste = WORKING_WASTE + EXPERT_PADDING * self._has_experts
+            reserve = libraries + int(RESIDENT_WASTE * (resident + working.gradients) + waste * passing)
             process = machine.process_bytes
         else:
             reserve, process = 0, machine.process_bytes + self._cpu_overhead(placement, weights, passing)
@@ -212,10 +216,12 @@ class Estimator:
 
     def _count_activations(self, tokens: int, mlp_tokens: int | None, compiled: bool) -> _Activations:
         workload, gpu, itemsize = self.workload, self.machine.gpu, self.inventory.itemsize
+        key_tokens = max(tokens, min(workload.heaviest, int(tokens * min(workload.sharing, MOST_SHARING))))
         run = Pass(
             tokens,
-            key_tokens=max(tokens, min(workload.heaviest, int(tokens * min(workload.sharing, MOST_SHARING)))),
+            key_tokens=key_tokens,
             sequence=min(tokens, workload.sequence),
+            sequence_count=min(workload.sequences, -(-key_tokens // workload.shortest)),
             itemsize=itemsize,
             on_gpu=bool(gpu),
             has_flash=gpu is not None and gpu.capability >= 80 and itemsize == 2,

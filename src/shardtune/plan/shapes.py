@@ -7,13 +7,14 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
+from shardtune.kernels.attention import flash_takes
 from shardtune.model.frozen import Frozen
 from shardtune.model.fused import GatedMLP, RMSNorm
 from shardtune.model.linear import FrozenLinear, Projection
 
 _MIXING = re.compile("attn|attention|mixer|mamba|conv|temporal")
-# These are written as several operations, each of which saves its input.
-_STEPWISE_ACTIVATIONS = ("NewGELU", "FastGELU", "QuickGELU", "BloomGelu", "AccurateGELU", "XIELU")
+# These are written as several operations, each of which saves its input. So is the gate of gpt-oss's experts.
+_STEPWISE_ACTIVATIONS = ("NewGELU", "FastGELU", "QuickGELU", "BloomGelu", "AccurateGELU", "XIELU", "GptOssExperts")
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,8 @@ class LayerShape:
     heads: int
     queries: int
     keys: int
+    # Whether flash attention takes heads of this layer's sizes.
+    flash_heads: bool
     # Attention has soft-capping or sinks, or a window: the fused kernels of a GPU lack some of these.
     scored: bool
     window: int | None
@@ -93,6 +96,8 @@ def layer_shape(layer: nn.Module, model: PreTrainedModel, width: int) -> LayerSh
     queries = mixing[-1].columns if mixing else width
     queries = next((product.columns for product in mixing if product.name.endswith("o_proj")), queries)
     keys = queries * (_setting(config, "num_key_value_heads") or heads) // heads
+    # Latent attention's keys are wider than its values.
+    key_size = sum(_setting(config, f"qk_{part}_head_dim") or 0 for part in ("nope", "rope")) or queries // heads
     norms = {True: 0, False: 0}
     for path, module in layer.named_modules():
         if "Norm" in type(module).__name__:
@@ -114,6 +119,7 @@ def layer_shape(layer: nn.Module, model: PreTrainedModel, width: int) -> LayerSh
         heads=heads,
         queries=queries,
         keys=keys,
+        flash_heads=flash_takes(key_size, queries // heads),
         scored=has_sinks or bool(getattr(config, "attn_logit_softcapping", None)),
         window=_setting(config, "sliding_window"),
         attention_dropout=bool(_setting(config, "attention_dropout", "attn_pdrop")),

@@ -30,6 +30,9 @@ class Workload:
     # Whether examples can share a pack. If not, the packs of the busiest rank.
     packable: bool
     examples: float
+    # The most sequences that a rank has in a step, and the tokens of the shortest.
+    sequences: int
+    shortest: int
     # The tokens of a pack's sequences, counted whole, over those of the pack, which holds a shared prefix once.
     sharing: float = 1.0
     # Whether `heaviest` holds for every step of the run.
@@ -40,22 +43,22 @@ class Workload:
 
 
 def assumed_workload(options: Options, length: int, packing: Packing, ranks: int, training: bool) -> Workload:
-    tokens = length * (2 if options.objective in ("dpo", "orpo") else 1)
+    tokens = length * _sequences_of_an_example(options)
     examples = -(-(options.batch_size or max(1, (options.batch_tokens or 0) // tokens)) // ranks)
     step = examples * tokens
     steps = options.max_steps or _ASSUMED_STEPS
-    return Workload(steps, step, step, tokens, tokens, length, length, packing.isolates, examples, training=training)
+    sizes = step, step, tokens, tokens, length, length
+    return Workload(steps, *sizes, packing.isolates, examples, step // length, length, training=training)
 
 
 def own_loop_workload(length: int, training: bool) -> Workload:
-    return Workload(
-        0, length, length, length, length, length, length, False, 1, exact=False, training=training, own_loop=True
-    )
+    sizes = length, length, length, length, length, length
+    return Workload(0, *sizes, False, 1, 1, length, exact=False, training=training, own_loop=True)
 
 
 def measured_workload(options: Options, data: Data, packing: Packing, ranks: int, training: bool) -> Workload:
     lengths = data.train.lengths
-    if not packing.isolates and options.objective in ("dpo", "orpo"):
+    if not packing.isolates and _sequences_of_an_example(options) == 2:
         lengths = 2 * data.train.sequence_lengths
     steps: Steps | list[list[int]] = [list(range(min(len(lengths), 512)))]
     if training:
@@ -80,10 +83,16 @@ def measured_workload(options: Options, data: Data, packing: Packing, ranks: int
         context=float(lengths.astype(float) @ data.train.sequence_lengths / lengths.sum()),
         packable=packing.isolates,
         examples=sum(-(-len(indices) // ranks) for indices in sampled) / len(sampled),
+        sequences=-(-max(map(len, sampled)) // ranks) * _sequences_of_an_example(options),
+        shortest=max(1, int(data.train.sequence_lengths.min())),
         sharing=sum(map(len, pack.paths)) / pack.input_ids.size,
         exact=len(sampled) == len(steps) and packing.regime(1) == packing.regime(sequence),
         training=training,
     )
+
+
+def _sequences_of_an_example(options: Options) -> int:
+    return 2 if options.objective in ("dpo", "orpo") else 1
 
 
 def _busiest(lengths: Sequence[int], ranks: int) -> int:

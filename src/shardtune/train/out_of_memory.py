@@ -35,7 +35,7 @@ def with_leaner_plans(attempt: Callable[[list[Shortfall]], T], ranks: Ranks, wat
     shardtune's own processes start again, and so come back here. A user's script or notebook must not, so there a lone
     rank tries again in place, and several ranks cannot.
     """
-    shortfalls = [Shortfall(**note | {"placement": Placement(**note["placement"])}) for note in earlier_notes()]
+    shortfalls = [Shortfall(Placement(**note["placement"]), note["description"]) for note in earlier_notes()]
     while True:
         try:
             return attempt(shortfalls)
@@ -53,7 +53,7 @@ def release_memory(device: torch.device) -> None:
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()
-        torch._C._host_emptyCache()  # type: ignore[attr-defined]
+        torch._C._host_emptyCache()
 
 
 @contextlib.contextmanager

@@ -19,9 +19,7 @@ from shardtune.plan.report import Plan
 
 # These do not enter a plan.
 _UNPLANNED = {"nproc", "stall_timeout"}
-RESUMES_ON_OTHER_HARDWARE = (
-    "Checkpoints are whole, and a run continues from its newest when only hardware options change."
-)
+RESUMES_ON_OTHER_HARDWARE = "A run continues from its newest checkpoint when only hardware options change."
 
 
 @dataclass(frozen=True)
