@@ -55,12 +55,23 @@ shardtune train "${run[@]}" --max_steps 100 --output_dir alone 2> alone.out
 srun --nodes 2 --ntasks-per-node 2 shardtune train "${run[@]}" --max_steps 4 --layout hybrid --output_dir srun 2> srun.out
 sbatch --quiet --wait --ntasks 2 --wrap "shardtune train ${run[*]} --max_steps 4 --output_dir sbatch"
 
+# A shell with a terminal, in a step of two tasks: the command by itself, and then under an srun of its own.
+cat > typed.sh <<EOF
+[ "\$SLURM_PROCID" = 0 ] || exit 0
+shardtune train ${run[*]} --max_steps 4 --output_dir pty &&
+    srun --overlap --ntasks 2 shardtune train ${run[*]} --max_steps 4 --output_dir nested
+EOF
+timeout 200 script --quiet --return --command "srun --nodes 1 --ntasks 2 --pty bash typed.sh" pty.out > /dev/null
+grep -q "on 1 CPU rank" pty.out
+grep -q "on 2 CPU ranks" pty.out
+
 # The example, without its GPUs. The signal is the one that Slurm sends before the time limit.
 grep -v gpus-per-node "$repository/examples/train.sbatch" > train.sbatch
 job=$(sbatch --parsable train.sbatch "${run[@]}" --max_steps 100 --layout shard --output_dir requeued)
 wait_until '[ "$(lines requeued)" -ge 3 ]'
 scancel --signal USR1 "$job"
 wait_until '[ "$(squeue -h -j "$job" -o %T)" = PENDING ]'
+sleep 2  # Slurm refuses to start a job in the second in which it ended.
 scontrol update JobId="$job" StartTime=now
 wait_until '[ -z "$(squeue -h -j "$job" -o %T)" ]'
 grep Resuming "slurm-$job.out"
@@ -69,7 +80,7 @@ python - <<EOF
 import json
 def losses(run):
     return [json.loads(line)["loss"] for line in open(f"{run}/metrics.jsonl")]
-for run, steps in (("srun", 4), ("sbatch", 4), ("requeued", 100)):
+for run, steps in (("srun", 4), ("sbatch", 4), ("pty", 4), ("nested", 4), ("requeued", 100)):
     gap = max(abs(a - b) for a, b in zip(losses(run), losses("alone")[:steps], strict=True))
     print(f"{run}: {steps} steps, losses within {gap:.1e} of one process's")
     assert gap < 1e-4

@@ -7,6 +7,14 @@ import pytest
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("two_gpus"):
+        import torch
+
+        if torch.cuda.device_count() == 1:
+            pytest.skip("NCCL needs a GPU for each rank")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["SHARDTUNE_CACHE"] = str(tmp_path_factory.mktemp("cache"))

@@ -1,4 +1,5 @@
 import os
+import pty
 import subprocess
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from packaging.requirements import Requirement
 from shardtune.doctor import judge_gpu, judge_version
 from shardtune.parallel.cluster import Task, adopt_slurm_step, current_task, first_host, ranks_to_start, tasks_per_node
 from tests.support.commands import flags, free_port, read_metrics, run_cli, start_cli, train
-from tests.support.launchers import output_of, run_typed, start_typed
+from tests.support.launchers import output_of, run_typed, srun, start_typed
 from tests.support.models import write_token_rows
 
 
@@ -25,17 +26,6 @@ def run(llama, tmp_path_factory):
 
 def losses(folder):
     return [line["loss"] for line in read_metrics(folder)]
-
-
-def srun(nodes, per_node, node_list="localhost,other"):
-    """The environments that srun gives its tasks."""
-    step = {"SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0, "SLURM_STEP_NODELIST": node_list, "MASTER_PORT": free_port()}
-    step |= {"SLURM_STEP_NUM_TASKS": nodes * per_node, "SLURM_STEP_TASKS_PER_NODE": f"{per_node}(x{nodes})"}
-    tasks = [
-        step | {"SLURM_PROCID": rank, "SLURM_NODEID": rank // per_node, "SLURM_LOCALID": rank % per_node}
-        for rank in range(nodes * per_node)
-    ]
-    return [{name: str(value) for name, value in task.items()} for task in tasks]
 
 
 def test_two_torchruns_give_one_nodes_losses(run, tmp_path):
@@ -93,6 +83,16 @@ def test_slurm_variables(monkeypatch):
         assert (ranks_to_start(4), current_task()) == (1, Task(rank, 4, rank % 2, 2))
         ports.add((environment["MASTER_ADDR"], environment["MASTER_PORT"]))
     assert ports == {("gpu03", "20112")}
+
+
+@pytest.mark.parametrize(("stdin", "is_rank"), [("terminal", False), ("pipe", True)])
+def test_the_shell_of_srun_pty_is_no_rank_but_a_step_started_from_it_has_ranks(monkeypatch, stdin, is_rank):
+    ends = pty.openpty() if stdin == "terminal" else os.pipe()[::-1]
+    with subprocess.Popen(["sleep", "60"], stdin=ends[1]) as task:
+        monkeypatch.setattr(os, "environ", srun(1, 4)[0] | {"SLURM_PTY_PORT": "4000", "SLURM_TASK_PID": str(task.pid)})
+        found = ranks_to_start(2), current_task()
+        task.kill()
+    assert found == ((1, Task(0, 4, 0, 4)) if is_rank else (2, Task()))
 
 
 @pytest.mark.parametrize(("status", "requeued"), [(138, "requeue 7\n"), (0, ""), (2, "")])

@@ -15,7 +15,7 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
-from tests.support.commands import read_metrics, run_cli, start_cli
+from tests.support.commands import flags, read_metrics, run_cli, start_cli
 from tests.support.launchers import assert_sharded, run_typed
 from tests.support.models import tiny_model, write_rows
 from tests.support.quantized import qwen1_model
@@ -208,6 +208,7 @@ def test_4_full_tuning_from_a_script(folder):
 
 
 def test_5_first_generation_qwen_in_gptq(folder):
+    """With steps, evaluations and a rate that make the best step an early one, as in a real run."""
     (folder / "MODEL").unlink()
     (folder / "MODEL").symlink_to(qwen1_model(folder, "gptq", **WIDE)[0])
     (folder / "data").mkdir()
@@ -221,14 +222,23 @@ def test_5_first_generation_qwen_in_gptq(folder):
         --stage sft --do_train --model_name_or_path MODEL --dataset sgpt --dataset_dir data --template qwen
         --finetuning_type lora --lora_target q_proj,v_proj --output_dir OUT --overwrite_cache --overwrite_output_dir
         --cutoff_len 1024 --preprocessing_num_workers 16 --per_device_train_batch_size 1 --per_device_eval_batch_size 1
-        --gradient_accumulation_steps 4 --lr_scheduler_type cosine --logging_steps 10 --warmup_steps 20
-        --save_steps 100 --eval_steps 100 --evaluation_strategy steps --load_best_model_at_end --learning_rate 5e-5
+        --gradient_accumulation_steps 4 --lr_scheduler_type cosine --logging_steps 10 --warmup_steps 1
+        --save_steps 1 --eval_steps 1 --evaluation_strategy steps --load_best_model_at_end --learning_rate 0.3
         --num_train_epochs 3.0 --max_samples 3000 --val_size 0.1 --ddp_timeout 180000000 --quantization_bit 4
         --plot_loss --fp16 --ddp_find_unused_parameters false --upcast_layernorm true""",
         folder,
     )
     assert output.count("No effect here: upcast_layernorm") == 1
-    finished_run(folder / "OUT", 3, quantization="none", precision="fp16", batch_size=32, offload=True)
+    metrics = finished_run(folder / "OUT", 3, quantization="none", precision="fp16", batch_size=32, offload=True)
+    best = min(metrics, key=lambda line: line["eval_loss"])["step"]
+    assert best < 3 and f"Saved the adapter of step {best}," in output
+
+    def loss_of(adapter):
+        inputs = flags(model="MODEL", dataset="DATA.jsonl", chat_template="qwen", precision="fp32", adapter=adapter)
+        return json.loads(run_cli("eval", "--json", *inputs, cwd=folder).stdout)["loss"]
+
+    assert loss_of("OUT") == pytest.approx(loss_of(f"OUT/checkpoint-{best}"), abs=1e-5)
+    assert loss_of("OUT") != pytest.approx(loss_of("OUT/checkpoint-3"), abs=1e-3)
     assert_sharded(folder, 8, 1.2 * stored_bytes(folder / "MODEL"))
     assert all(".attn.c_attn.lora_" in key for key in assert_trained_adapter(folder / "OUT"))
     assert (folder / "OUT/training_loss.png").is_file()

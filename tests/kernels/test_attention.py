@@ -6,6 +6,7 @@ import torch
 
 from shardtune.data.example import Example, TokenSequence
 from shardtune.data.packs import Packing, build_pack
+from shardtune.kernels import compiled
 from shardtune.kernels.attention import attend, attention_by_sequence, flash_agrees
 from shardtune.kernels.tiled_attention import Scoring, tiled_attention
 from shardtune.kernels.visibility import Visibility
@@ -80,3 +81,34 @@ def test_the_route_chosen_for_half_precision(dtype, window):
 )
 def test_flash_attention_is_used_where_the_gpu_has_it():
     assert flash_agrees(DEVICE, torch.bfloat16, 32, 8, 128)
+
+
+def test_fp16_products_may_pass_its_range_before_they_are_scaled():
+    query = torch.full((9, 1, 64), 40.0, device=DEVICE).half()
+    value = torch.arange(9.0, device=DEVICE).half()[:, None, None].expand(9, 1, 64)
+    out = tiled_attention(query, query, value, Visibility([np.arange(9)], [9], DEVICE), Scoring(64**-0.5))
+    # Each product is 102,400. All are equal, so a token gets the mean of the values up to its own.
+    torch.testing.assert_close(out, value / 2, atol=0.01, rtol=0)
+
+
+def test_a_shared_prefix_gets_its_gradient_in_one_rounding():
+    paths = [np.r_[:8, 8 + sequence] for sequence in range(256)]
+    visibility = Visibility(paths, [9] + [1] * 255, DEVICE)
+    torch.manual_seed(0)
+    key = torch.zeros(264, 2, 16, device=DEVICE, dtype=torch.bfloat16, requires_grad=True)
+    grad = (1 + torch.randn(256 * 9, 2, 16)).bfloat16()
+    visibility.along_paths(key).backward(grad.to(DEVICE))
+    exact = grad.double().view(256, 9, 2, 16)[:, :8].sum(dim=0)
+    torch.testing.assert_close(key.grad[:8].cpu().double(), exact, atol=0, rtol=2**-8)
+
+
+def test_the_check_of_flash_attention_compiles_nothing_and_passes_a_lack_of_memory_on(monkeypatch):
+    def run_out(*_):
+        assert not compiled._enabled
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    monkeypatch.setattr(compiled, "_enabled", True)
+    monkeypatch.setattr("shardtune.kernels.attention.flash_attention", run_out)
+    with pytest.raises(torch.OutOfMemoryError):
+        flash_agrees(DEVICE, torch.bfloat16, 3, 1, 24)
+    assert compiled._enabled

@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import pickle
 import socket
 import sys
 import tempfile
@@ -115,9 +116,11 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _run_rank(environment, function, arguments):
+def _run_rank(environment, call):
     os.environ.update(environment)
     _as_at_startup()
+    # Only now, since importing the function's module may open the GPUs that the environment hides.
+    function, arguments = pickle.loads(call)
     return function(*arguments)
 
 
@@ -127,5 +130,5 @@ def run_ranks(count, function, *arguments):
     shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
     with ProcessPoolExecutor(count, _context, max_tasks_per_child=1) as pool:
         ranks = [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
-        futures = [pool.submit(_run_rank, environment, function, arguments) for environment in ranks]
+        futures = [pool.submit(_run_rank, environment, pickle.dumps((function, arguments))) for environment in ranks]
         return [future.result() for future in futures]

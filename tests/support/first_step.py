@@ -37,10 +37,12 @@ def build_engine(model, rows=ROWS, placement=None, **settings):
 def first_step(model, output=None, rows=ROWS, placement=None, **settings):
     """The metrics of a step on all rows. A fresh adapter is first moved from zero, so that all of it shows."""
     engine = build_engine(model, rows, placement, **settings)
+    if engine.objective.needs_reference:
+        engine.begin(None)
     if "adapter" not in settings and settings.get("tune") != "full":
         for name, tensor in engine.trainable().items():
             noise = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
-            local(tensor).add_(noise[slice(*local_rows(tensor))], alpha=0.02)
+            local(tensor).add_(noise[slice(*local_rows(tensor))].to(local(tensor).device), alpha=0.02)
     metrics = engine.compute_gradients(0, range(len(rows)))
     if output:
         engine.save_model(output)

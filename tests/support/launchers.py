@@ -67,3 +67,14 @@ def assert_sharded(folder, ranks, at_most):
     for rank in found:
         assert rank["held"] < 1.1 * rank["whole"] / ranks and rank["whole"] <= at_most, rank
     return found[0]["dtypes"]
+
+
+def srun(nodes, per_node, node_list="localhost,other"):
+    """The environments that srun gives its tasks."""
+    step = {"SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0, "SLURM_STEP_NODELIST": node_list, "MASTER_PORT": free_port()}
+    step |= {"SLURM_STEP_NUM_TASKS": nodes * per_node, "SLURM_STEP_TASKS_PER_NODE": f"{per_node}(x{nodes})"}
+    tasks = [
+        step | {"SLURM_PROCID": rank, "SLURM_NODEID": rank // per_node, "SLURM_LOCALID": rank % per_node}
+        for rank in range(nodes * per_node)
+    ]
+    return [{name: str(value) for name, value in task.items()} for task in tasks]

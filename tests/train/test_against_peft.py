@@ -7,7 +7,7 @@ import torch
 from shardtune.errors import UserError
 from shardtune.kernels import eight_bit
 from tests.support.commands import flags, run_cli, train
-from tests.support.devices import DEVICE, TWO_RANKS
+from tests.support.devices import DEVICE
 from tests.support.models import tiny_model, token_rows, write_rows
 from tests.support.reference import (
     assert_same_adapter,
@@ -49,7 +49,9 @@ def case(request, tmp_path_factory):
     [
         pytest.param({"nproc": 1}, marks=pytest.mark.gpu),
         pytest.param({"nproc": 1, "offload": True, "recompute": True, "pack_tokens": 60}, marks=pytest.mark.gpu),
-        pytest.param({"nproc": 2, "layout": "shard", "share_prefixes": False}, marks=[pytest.mark.gpu, TWO_RANKS]),
+        pytest.param(
+            {"nproc": 2, "layout": "shard", "share_prefixes": False}, marks=[pytest.mark.gpu, pytest.mark.two_gpus]
+        ),
         {"nproc": 3, "layout": "shard", "pack_tokens": 50},
     ],
     ids=str,

@@ -1,6 +1,7 @@
 """Choose a rank's device, and refuse a GPU that this PyTorch cannot train on."""
 
 import ctypes
+import functools
 import os
 import re
 import warnings
@@ -71,13 +72,19 @@ def set_up_gpu(device: torch.device) -> None:
     torch.cuda.set_device(device)
     # cuDNN's attention builds a plan for each new length, which takes up to a second.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    if any(name in os.environ for name in _ALLOCATOR_VARIABLES):
-        return
-    # Segments of fixed size would fragment.
+    if not any(name in os.environ for name in _ALLOCATOR_VARIABLES):
+        _prefer_expandable_segments()
+
+
+@functools.cache
+def _prefer_expandable_segments() -> None:
+    """Let the allocator grow its segments, since those of fixed size would fragment."""
     torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
     try:
-        torch.empty(1, device=device)
-    except RuntimeError:  # Some virtual GPUs lack the driver's calls for this.
+        # A new stream has no cached memory, so this asks the driver.
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.empty(1, device="cuda")
+    except RuntimeError:  # Some virtual GPUs lack its calls for this.
         torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
 
 
