@@ -47,7 +47,10 @@ def on_host(value):
     if isinstance(value, torch.Tensor) and value.is_cuda:
         storage = value.untyped_storage()
         alias = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), CPU, storage.nbytes())
-        return torch.empty(0, dtype=value.dtype).set_(alias, value.storage_offset(), value.shape, value.stride())
+        tensor = torch.empty(0, dtype=value.dtype).set_(alias, value.storage_offset(), value.shape, value.stride())
+        # The gradient of a complex rotation, as in Llama 4, conjugates by a flag and not in memory.
+        torch._C._set_conj(tensor, value.is_conj())
+        return tensor
     if isinstance(value, torch.Generator) and value.device != CPU:
         return None
     return CPU if isinstance(value, torch.device) else value
