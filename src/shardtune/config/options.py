@@ -51,8 +51,17 @@ class DataOptions(_Group):
     eval_dataset: list[str] = option([], "Data sets to evaluate on, each reported by itself.")
     val_size: float = option(0, "Rows set aside for evaluation: a share below 1, or a count.", ge=0)
     max_samples: int | None = option(None, "Use only the first rows of each data set.", ge=1)
-    columns: dict[str, str] = option({}, "Names of your columns, as in `prompt=Question,completion=Best Answer`.")
-    chat_template: str | None = option(None, "A Jinja file, Jinja text or a built-in name. Default: the model's own.")
+    encoding: str | None = option(None, "Of the data files. Default: UTF-8, or what a byte-order mark says.")
+    text_unit: Literal["file", "line"] = option("file", "What one document of a text file is.")
+    columns: dict[str, str] = option(
+        {}, "Your columns, or patterns of them, as in `prompt={question}\\n{options},completion=Best Answer`."
+    )
+    chat_template: str | None = option(
+        None, "A Jinja file, Jinja text, a built-in name, or `none` to join text as it is. Default: the model's own."
+    )
+    text_prompts: Literal["template", "raw"] = option(
+        "template", "Whether a text prompt and completion go through the template. Conversations always do."
+    )
     system_prompt: str | None = option(None, "A system turn for conversations that have none.")
     train_on: Literal["replies", "last_reply", "all", "completion"] = option(
         "replies", "The tokens to train. `completion` is TRL's rule: a row's completion if it has one, else all."
