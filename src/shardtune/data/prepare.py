@@ -44,6 +44,9 @@ _SHAPING_OPTIONS = {
     "overlong",
     "added_tokens",
     "trust_remote_code",
+    "encoding",
+    "text_unit",
+    "text_prompts",
 }
 
 
