@@ -26,7 +26,7 @@ class ModelOptions(_Group):
     )
     tune: Literal["lora", "full"] = option("lora", "Train adapters, or every weight.")
     adapter: str | None = option(
-        None, "A PEFT adapter or a checkpoint to start from. Its rank, alpha and targets apply."
+        None, "A run, checkpoint or PEFT adapter (`NAME@REVISION` on the hub) to start from. Its shape applies."
     )
     lora_r: int = option(16, "The rank of the adapters.", ge=1)
     lora_alpha: float = option(32, "Adapters are scaled by alpha / rank.", gt=0)
@@ -79,6 +79,9 @@ class TrainingOptions(_Group):
 
     objective: Literal["sft", "dpo", "orpo", "kto"] = option("sft", "What to optimize.")
     beta: float = option(0.1, "DPO and KTO: the pull towards the reference. ORPO: the odds ratio's weight.", gt=0)
+    reference: Literal["start", "base"] = option(
+        "start", "DPO and KTO: compare with the model as the run starts, or with its base, without `adapter`."
+    )
     loss_type: Literal["sigmoid", "ipo"] = option("sigmoid", "The DPO loss.")
     label_smoothing: float = option(0.0, "DPO: the share of preferences assumed to be wrong.", ge=0, lt=0.5)
     desirable_weight: float = option(1.0, "KTO: the weight of desirable rows.", ge=0)

@@ -40,6 +40,8 @@ def without_effect(options: "Options") -> Iterator[tuple[tuple[str, ...], str]]:
         yield LORA_OPTIONS, "with tune full, which trains no adapters"
     if options.objective == "sft":
         yield ("beta",), objective
+    if options.objective not in ("dpo", "kto"):
+        yield ("reference",), objective
     if options.objective != "dpo":
         yield ("loss_type", "label_smoothing"), objective
     if options.loss_type == "ipo":

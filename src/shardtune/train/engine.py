@@ -52,7 +52,7 @@ class Engine:
         self.data, self.steps, self.placement, self.ranks = data, steps, placement, ranks
         self.objective = OBJECTIVES[options.objective]
         self.reference = Reference()
-        if self.objective.needs_reference and options.adapter and not steps:
+        if self.objective.needs_reference and options.adapter and (options.reference == "base" or not steps):
             # Evaluating an adapter against itself would say nothing, so there the reference is the base.
             base = Engine(options.model_copy(update={"adapter": None}), source, data, None, placement, ranks)
             base.begin(None)
