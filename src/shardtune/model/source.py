@@ -101,7 +101,7 @@ class ModelSource:
 
     def download(self) -> Path:
         with watching_hub_locks(self._options.stall_timeout), self._naming_the_model():
-            self._weight_files()
+            self.weight_files()
             for filename in SIDE_FILES:
                 self.files.find(filename)
         if self.has_remote_code:
@@ -112,7 +112,7 @@ class ModelSource:
         if self._checkpoint is None:
             skeleton = self.skeleton()
             with self._naming_the_model():
-                tensors = {key: tensor for path in self._weight_files() for key, tensor in open_tensors(path).items()}
+                tensors = {key: tensor for path in self.weight_files() for key, tensor in open_tensors(path).items()}
                 stored: dict[str, Stored] = self.importer.gather(tensors) if self.importer else dict(tensors)
                 if self.is_qwen1:
                     stored = qwen1.qwen2_tensors(stored)
@@ -200,7 +200,7 @@ class ModelSource:
             )
             raise UserError(f"--tune full needs floating-point weights, and {cause}. Use --tune lora or a 16-bit base.")
 
-    def _weight_files(self) -> list[Path]:
+    def weight_files(self) -> list[Path]:
         if not self.importer or self.importer.name != "GPTQ":
             return self.files.weights()
         settings = self.importer.config
