@@ -22,12 +22,13 @@ import xxhash
 from shardtune.config.options import Options
 from shardtune.console import notice
 from shardtune.data.encode import Encoder
-from shardtune.data.forms import Record, RowReader, Text
+from shardtune.data.forms import Chat, Record, RowReader, Text
 from shardtune.data.length import cut_turns, has_trained_token, split_document
 from shardtune.data.messages import BadRow
 from shardtune.data.readers import TOO_DEEP
 from shardtune.data.sources import Source
 from shardtune.data.store import INDEX, INDEX_TYPE, TOKENS
+from shardtune.data.tokenizer import has_raw_template, lacks_template
 from shardtune.errors import RunError, UserError
 
 _BATCH_ROWS, _BATCH_CHARACTERS = 256, 2**20
@@ -52,6 +53,7 @@ class Tokenized:
     notes: Counter[str]
     stop_ids: set[int]
     fields: set[str]
+    prompts: set[str]
 
 
 class Builder:
@@ -59,13 +61,16 @@ class Builder:
         self.sources, self.options, self.limit, self.encoder = sources, options, limit, encoder
         self.counts: Counter[str] = Counter()
         self.notes = encoder.notes
-        self.readers = [RowReader(source.layout, options, self.notes) for source in sources]
+        self.joins = _text_to_join(encoder.tokenizer, options)
+        self.readers = [RowReader(source.layout, options, self.notes, self.joins) for source in sources]
+        self.prompts: set[str] = set()
 
     def write(self, folder: Path) -> dict[str, Any]:
         counts: Counter[str] = Counter()
         notes: Counter[str] = Counter()
         stop_ids: set[int] = set()
         fields: set[str] = set()
+        prompts: set[str] = set()
         preview: list[Any] = []
         written, largest, noticed = 0, -1, time.monotonic()
         with (folder / TOKENS).open("wb") as tokens, (folder / INDEX).open("wb") as index:
@@ -79,12 +84,12 @@ class Builder:
                 index.write(done.index.tobytes())
                 largest = max(largest, int(done.tokens.max(initial=-1)), ~int(done.tokens.min(initial=0)))
                 counts, notes = counts + done.counts, notes + done.notes
-                stop_ids, fields = stop_ids | done.stop_ids, fields | done.fields
+                stop_ids, fields, prompts = stop_ids | done.stop_ids, fields | done.fields, prompts | done.prompts
                 if time.monotonic() - noticed > _SECONDS_BETWEEN_NOTICES:
                     notice(f"Tokenizing: {counts['rows']:,} rows so far")
                     noticed = time.monotonic()
         summary = {"counts": counts, "notes": notes, "stop_ids": sorted(stop_ids), "fields": sorted(fields)}
-        return summary | {"largest_id": largest, "preview": preview}
+        return summary | {"largest_id": largest, "preview": preview, "prompts": sorted(prompts)}
 
     def _preview(self, tokens: np.ndarray, entry: np.void) -> list[list[tuple[str, bool]]]:
         """Each of the example's sequences as runs of text, so that showing it needs no tokenizer."""
@@ -150,10 +155,16 @@ class Builder:
                 start += first + second
         self.counts["rows"] = len(batch.rows)
         tokens, index = np.concatenate(arrays), np.array(entries, INDEX_TYPE)
-        return Tokenized(tokens, index, +self.counts, +self.notes, self.encoder.stop_ids, set(reader.keys_seen))
+        return Tokenized(
+            tokens, index, +self.counts, +self.notes, self.encoder.stop_ids, set(reader.keys_seen), self.prompts
+        )
 
     def _examples(self, record: Record) -> list[list[np.ndarray]]:
         item = record.items[0]
+        if isinstance(item, Chat):
+            self.prompts.add("template")
+        elif isinstance(item, Text) and item.prompt is not None and self.joins != "never":
+            self.prompts.add("raw")
         encoded = [self.encoder.encode(item) for item in record.items]
         if isinstance(item, Text) and item.prompt is None and record.desirable is None:
             # An empty document would teach the model to stop at once.
@@ -179,6 +190,13 @@ class Builder:
         kept = self.options.overlong != "drop" and all(map(has_trained_token, sequences))
         self.counts["cut" if kept else "dropped"] += 1
         return sequences if kept else None
+
+
+def _text_to_join(tokenizer: Any, options: Options) -> str:
+    if has_raw_template(tokenizer):
+        return "all"
+    is_raw = options.text_prompts == "raw" or lacks_template(tokenizer)
+    return "standard" if is_raw and not options.chat_template else "never"
 
 
 def _next_rows(rows: Iterator[tuple[str, Any]]) -> list[tuple[str, Any]]:

@@ -14,7 +14,7 @@ from shardtune.data.example import IGNORED
 from shardtune.data.forms import Chat, Text, Tokens
 from shardtune.data.messages import BadRow, Message, as_text, shared_start, wrong
 from shardtune.data.template import ChatTemplate, Segments
-from shardtune.data.tokenizer import DEFAULT_TEMPLATE, has_default_template, leading_ids
+from shardtune.data.tokenizer import DEFAULT_TEMPLATE, lacks_template, leading_ids
 from shardtune.data.words import make_tokenize
 
 
@@ -26,7 +26,7 @@ class Encoder:
         self.template = ChatTemplate(tokenizer, stop_tokens, now, self.notes)
         self.dialect = Dialect(self.template)
         self.leading_ids = leading_ids(tokenizer)
-        self._by_default_template = not options.chat_template and has_default_template(tokenizer)
+        self._by_default_template = lacks_template(tokenizer)
         self.stop_ids: set[int] = set()
         self._added_ids = set(tokenizer.get_added_vocab().values())
         self._eos, self._eos_id = tokenizer.eos_token or "", tokenizer.eos_token_id

@@ -62,7 +62,8 @@ class Record:
 class RowReader:
     """Reads the rows of one data set for one objective. `notes` counts what the user should hear about."""
 
-    def __init__(self, layout: Layout, options: Options, notes: Counter[str]) -> None:
+    def __init__(self, layout: Layout, options: Options, notes: Counter[str], joins: str) -> None:
+        self.joins = joins
         self.layout, self.options, self.objective, self.notes = layout, options, options.objective, notes
         self.keys_seen: dict[str, str] = {}
         self._matches: dict[tuple[str, ...], tuple[dict[str, str], list[str]]] = {}
@@ -161,15 +162,19 @@ class RowReader:
 
     def _is_raw(self, *replies: str) -> bool:
         """TRL's plain-text rows: exactly its column names, and nothing that only a conversation has."""
-        raw = (
-            not self.layout.columns.keys() & {"prompt", *replies}
+        if self.joins == "all":
+            return (
+                not self._values.keys() & {"messages", "input", "system", "history", "tools"}
+                and not self.options.system_prompt
+                and all(self._turns(name) is None for name in ("prompt", *replies))
+            )
+        return (
+            self.joins == "standard"
+            and not self.layout.columns.keys() & {"prompt", *replies}
             and not (self.layout.only_these or self.options.chat_template or self.options.system_prompt)
             and not self._keys.keys() & {"messages", "input", "system", "history", "tools"}
             and all(fold(self._key(name)) == name and self._turns(name) is None for name in ("prompt", *replies))
         )
-        if raw:
-            self.notes["rows are plain text, used without the chat template (--columns prompt=prompt applies it)"] += 1
-        return raw
 
     def _single(self, shape: tuple[str, ...]) -> Chat | Text | Tokens:
         values, keys = self._values, self._keys

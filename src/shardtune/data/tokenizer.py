@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 BUILT_IN_TEMPLATES = {path.stem: path for path in sorted(Path(__file__).with_name("templates").glob("*.jinja"))}
-DEFAULT_TEMPLATE = "plain"
+DEFAULT_TEMPLATE, RAW_TEMPLATE = "plain", "none"
+_BOS = "{{- bos_token }}"
 TOKENIZER_FILES = [
     *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken"),
     *("tekken.json", "chat_template.*", "additional_chat_templates/*", "config.json", "generation_config.json"),
@@ -111,20 +112,41 @@ def load_tokenizer(options: Options, revision: str | None = None) -> "PreTrained
         else:
             name = "qwen" if is_qwen1 else DEFAULT_TEMPLATE
     if name is not None:
-        tokenizer.chat_template = template_text(name)
-    if name in BUILT_IN_TEMPLATES:
-        _fit_built_in(tokenizer, name)
+        _set_template(tokenizer, name)
+    tokenizer.lacks_template = options.chat_template is None and name == DEFAULT_TEMPLATE
     return tokenizer
 
 
-def has_default_template(tokenizer: "PreTrainedTokenizerBase") -> bool:
-    return str(tokenizer.chat_template).endswith(template_text(DEFAULT_TEMPLATE))
+def as_trained(tokenizer: "PreTrainedTokenizerBase", summary: dict[str, Any]) -> "PreTrainedTokenizerBase":
+    """The tokenizer that a run saves, given the summary of its training data.
+
+    Whatever serves the run prompts it through this tokenizer's template, so raw prompts need one that adds nothing.
+    """
+    if summary["prompts"] == ["raw"]:
+        _set_template(tokenizer, RAW_TEMPLATE)
+    return tokenizer
+
+
+def lacks_template(tokenizer: "PreTrainedTokenizerBase") -> bool:
+    """Whether neither the model nor the options gave a template, so that the default stands in."""
+    return getattr(tokenizer, "lacks_template", False)
+
+
+def has_raw_template(tokenizer: "PreTrainedTokenizerBase") -> bool:
+    """Whether the template joins text as it is: by `chat_template: none`, or as saved by a run on raw prompts."""
+    return str(tokenizer.chat_template).removeprefix(_BOS) == template_text(RAW_TEMPLATE)
+
+
+def _set_template(tokenizer: "PreTrainedTokenizerBase", name: str) -> None:
+    tokenizer.chat_template = template_text(name)
+    if name in BUILT_IN_TEMPLATES:
+        _fit_built_in(tokenizer, name)
 
 
 def _fit_built_in(tokenizer: "PreTrainedTokenizerBase", name: str) -> None:
     """Give a built-in template this model's BOS, and make generation stop where its turns end."""
     if "bos_token" not in tokenizer.chat_template and tokenizer.bos_token_id in leading_ids(tokenizer):
-        tokenizer.chat_template = "{{- bos_token }}" + tokenizer.chat_template
+        tokenizer.chat_template = _BOS + tokenizer.chat_template
     for token in ("<|im_end|>", "<|eot_id|>"):
         if token in tokenizer.chat_template:
             if token in tokenizer.get_added_vocab():
