@@ -45,3 +45,21 @@ def test_weights_set_the_shares_and_every_row_gets_its_turn(llama, tmp_path, shu
     assert Counter(index for step in steps for index in step) == {index: 9 if index >= 15 else 1 for index in range(20)}
     with pytest.raises(UserError, match="one weight for each of the 2"):
         prepare(llama, dataset=paths, dataset_weights=[1])
+
+
+@pytest.mark.timeout(20)
+@pytest.mark.parametrize("batch", [{"batch_size": 3}, {"batch_tokens": 70}])
+def test_a_billion_steps_cost_nothing_until_they_are_taken(examples, batch):
+    endless, short = Steps(examples, Options(max_steps=10**9, **batch)), Steps(examples, Options(**batch))
+    assert len(endless) == 10**9
+    assert [endless[step] for step in reversed(range(len(short)))] == list(reversed(short))
+
+
+@pytest.mark.timeout(20)
+def test_a_billion_epochs(examples):
+    steps = Steps(examples, Options(num_train_epochs=1e9, batch_size=4))
+    assert (len(steps), len(steps[len(steps) - 1]), steps.epoch(len(steps) - 1)) == (3 * 10**9, 2, 10**9 - 1)
+    with pytest.raises(UserError, match="Give max_steps instead"):
+        Steps(examples, Options(num_train_epochs=1e9, batch_tokens=70))
+    with pytest.raises(UserError, match="max_steps makes more than"):
+        Steps(examples, Options(max_steps=10**30))

@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from shardtune.data.balance import PrefixTree, balanced_groups
 from shardtune.data.example import IGNORED, Example, TokenSequence
 
 # Attention may copy a shared prefix's keys for each sequence, so a pack's sequences, counted whole, are limited too.
@@ -123,46 +124,12 @@ def filler_example(tokens: int, first_token: int = 0) -> Example:
     return Example((TokenSequence(ids, ids),))
 
 
-def _fill(inputs: list[list[np.ndarray]], bins: int, pack_tokens: int, packing: Packing) -> list[list[int]] | None:
-    """Put each example, largest first, where it ends up costing least. None if `bins` packs are too few."""
-    flat = [tokens for example in inputs for tokens in example]
-    order, overlap_list = _sorted_with_overlaps(flat, packing)
-    overlaps, places = np.array(overlap_list), np.argsort(order)
-    starts = np.cumsum([0, *map(len, inputs)])
-
-    def overlap_with_all(place: int) -> np.ndarray:
-        before = np.minimum.accumulate(overlaps[place:0:-1])[::-1]
-        return np.concatenate([before, [len(flat[order[place]])], np.minimum.accumulate(overlaps[place + 1 :])])
-
-    # For each pack and each sequence in sorted order, the tokens of it that the pack already holds.
-    held = np.zeros((bins, len(flat)), np.int32)
-    sizes, whole_sizes = np.zeros(bins, np.int64), np.zeros(bins, np.int64)
-    packs: list[list[int]] = [[] for _ in range(bins)]
-    lengths = [sum(map(len, example)) for example in inputs]
-    for index in sorted(range(len(inputs)), key=lambda index: -lengths[index]):
-        brought, new_sizes = np.zeros(len(flat), np.int32), sizes + lengths[index]
-        for place in places[starts[index] : starts[index + 1]]:
-            new_sizes -= np.maximum(held[:, place], brought[place])
-            brought = np.maximum(brought, overlap_with_all(place))
-        fits = (new_sizes <= pack_tokens) & (whole_sizes + lengths[index] <= MOST_SHARING * pack_tokens)
-        # An example longer than a pack gets one to itself.
-        allowed = np.flatnonzero(fits | (sizes == 0))
-        if not len(allowed):
-            return None
-        best = allowed[new_sizes[allowed].argmin()]
-        packs[best].append(index)
-        sizes[best], whole_sizes[best] = new_sizes[best], whole_sizes[best] + lengths[index]
-        held[best] = np.maximum(held[best], brought)
-    return [sorted(packs[best]) for best in np.argsort(-sizes, kind="stable") if packs[best]]
-
-
 def _group(inputs: list[list[np.ndarray]], ranks: int, pack_tokens: int, packing: Packing) -> list[list[int]]:
     if not packing.isolates:
         return [[index] for index in sorted(range(len(inputs)), key=lambda index: -sum(map(len, inputs[index])))]
-    rounds = 1
-    while (packs := _fill(inputs, rounds * ranks, pack_tokens, packing)) is None:
-        rounds += 1 + rounds // 8
-    return packs
+    order, overlaps = _sorted_with_overlaps([tokens for example in inputs for tokens in example], packing)
+    tree = PrefixTree([[len(tokens) for tokens in example] for example in inputs], order, overlaps)
+    return balanced_groups(tree, ranks, pack_tokens, MOST_SHARING * pack_tokens)
 
 
 def deal_packs(examples: Sequence[Example], rank: int, ranks: int, pack_tokens: int, packing: Packing) -> list[Pack]:

@@ -1,6 +1,7 @@
 """The examples of each optimizer step, fixed by the seed and the data alone."""
 
 import math
+import sys
 from bisect import bisect_right
 from functools import lru_cache
 
@@ -10,26 +11,39 @@ from shardtune.config.options import Options
 from shardtune.data.store import Examples
 from shardtune.errors import UserError
 
+# Under `batch_tokens`, the length of a run is known only by laying out each of its epochs.
+_MOST_COUNTED_EPOCHS = 100_000
+
 
 class Steps:
     def __init__(self, examples: Examples, options: Options) -> None:
         self._examples, self._options = examples, options
         self._layout = lru_cache(maxsize=2)(self._lay_out)
-        # The first step of each epoch, and of the one after the last.
-        self._firsts = [0]
-        epochs = options.num_train_epochs
-        while self._firsts[-1] < options.max_steps if options.max_steps else len(self._firsts) <= epochs:
-            self._add_epoch()
-        self._count = options.max_steps or self._firsts[-1]
-        if not options.max_steps and epochs % 1:
-            # Rounded first, since 2.1 % 1 is a little over a tenth.
-            self._count += max(1, math.ceil(round(epochs % 1 * self._add_epoch(), 6)))
+        # Under `batch_tokens`, epochs differ in their number of steps: this has the first step of each reached so far.
+        self._firsts = [0, len(self._layout(0)[1]) - 1]
+        self._count = options.max_steps or self._steps_in(options.num_train_epochs)
+        if self._count > sys.maxsize:
+            name = "max_steps" if options.max_steps else "num_train_epochs"
+            raise UserError(f"{name} makes more than {sys.maxsize:.1e} steps, which cannot be counted. Lower it.")
 
-    def _add_epoch(self) -> int:
-        epoch = len(self._firsts) - 1
-        steps = len(self._layout(epoch if self._options.batch_tokens else 0)[1]) - 1
-        self._firsts.append(self._firsts[-1] + steps)
-        return steps
+    def _steps_in(self, epochs: float) -> int:
+        if self._options.batch_tokens and epochs > _MOST_COUNTED_EPOCHS:
+            raise UserError(
+                f"num_train_epochs is {epochs:g}, and with batch_tokens the limit is {_MOST_COUNTED_EPOCHS:,}. "
+                "Give max_steps instead."
+            )
+        count = self._first_step(int(epochs))
+        if epochs % 1:
+            # Rounded first, since 2.1 % 1 is a little over a tenth.
+            count += max(1, math.ceil(round(epochs % 1 * (self._first_step(int(epochs) + 1) - count), 6)))
+        return count
+
+    def _first_step(self, epoch: int) -> int:
+        if not self._options.batch_tokens:
+            return epoch * self._firsts[1]
+        while len(self._firsts) <= epoch:
+            self._firsts.append(self._firsts[-1] + len(self._layout(len(self._firsts) - 1)[1]) - 1)
+        return self._firsts[epoch]
 
     def __len__(self) -> int:
         return self._count
@@ -39,11 +53,15 @@ class Steps:
             raise IndexError(step)
         epoch = self.epoch(step)
         order, bounds = self._layout(epoch)
-        position = step - self._firsts[epoch]
+        position = step - self._first_step(epoch)
         return order[bounds[position] : bounds[position + 1]].tolist()
 
     def epoch(self, step: int) -> int:
         """Counted from 0."""
+        if not self._options.batch_tokens:
+            return step // self._firsts[1]
+        while self._firsts[-1] <= step:
+            self._first_step(len(self._firsts))
         return bisect_right(self._firsts, step) - 1
 
     def ends_epoch(self, step: int) -> bool:
