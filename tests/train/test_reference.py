@@ -48,6 +48,16 @@ def test_a_truncated_cache_is_computed_again(tmp_path, size):
     assert fill(tmp_path) == 300
 
 
+@pytest.mark.parametrize("place", [0, 16, 1000, -1])
+def test_a_cache_with_one_wrong_bit_is_computed_again(tmp_path, place):
+    fill(tmp_path)
+    (cache,) = tmp_path.iterdir()
+    content = bytearray(cache.read_bytes())
+    content[place] ^= 1
+    cache.write_bytes(content)
+    assert [fill(tmp_path), fill(tmp_path)] == [300, 0]
+
+
 def pairs(count, seed):
     sides = zip(token_rows(count, seed), token_rows(count, seed + 1), strict=True)
     return [

@@ -1,7 +1,9 @@
 """From the options to the examples of a run."""
 
 import math
-from collections.abc import Callable, Iterable
+import os
+from collections import Counter
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cache, cached_property
@@ -16,8 +18,8 @@ from shardtune.console import notice
 from shardtune.data.build import Builder
 from shardtune.data.columns import named_columns
 from shardtune.data.encode import Encoder
-from shardtune.data.sources import Source, find_source, hash_file, rows_source
-from shardtune.data.store import Examples, open_store
+from shardtune.data.sources import Source, find_source, rows_source
+from shardtune.data.store import Examples, hash_file, open_store, stored_entries
 from shardtune.data.tokenizer import (
     TOKENIZER_FILES,
     load_tokenizer,
@@ -31,7 +33,7 @@ from shardtune.errors import UserError
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-__all__ = ["Data", "Examples", "prepare_data"]
+__all__ = ["Data", "Examples", "prepare_data", "with_stored_tokens"]
 
 _TEMPLATE_HOLDERS = ("tokenizer_config.json", "chat_template.json")
 _NO_LIMIT = 2**31 - 1
@@ -106,8 +108,14 @@ def prepare_data(
     def load(group: list[Source]) -> Examples:
         def write(entry: Path) -> dict[str, Any]:
             stops = stop_tokens(tokenizer(), stops_folder)
-            return Builder(group, options, limit, Encoder(tokenizer(), stops, options, now)).write(entry)
+            builder = Builder(group, options, limit, Encoder(tokenizer(), stops, options, now))
+            try:
+                return builder.write(entry)
+            finally:
+                # Also after a bad row, of which the change is then the likely cause.
+                _require_unchanged(stamps)
 
+        stamps = {path: _stamp(path) for source in group for path in source.files}
         key = [settings, [source.identity() for source in group]]
         examples, summary = open_store(key, write, options.stall_timeout)
         _report(", ".join(source.name for source in group), summary, len(examples), options, limit)
@@ -124,17 +132,80 @@ def prepare_data(
         notice(f"max_length lets examples reach {longest:,} tokens, beyond the model's context of {context_length:,}.")
     if options.val_size:
         train, held_out = _set_aside(train, options)
-        evals = {"val_size" if "validation" in evals else "validation": held_out} | evals
+        evals = {_held_out_name(evals): held_out} | evals
     return Data(
         train=train,
         evals=evals,
         max_length=longest if limit == _NO_LIMIT else limit,
-        largest_token_id=max(summary["largest_id"] for summary in summaries),
-        stop_token_ids=summaries[0]["stop_ids"],
-        counts=summaries[0]["counts"],
-        preview=summaries[0]["preview"],
+        **_described(summaries),
         _load_tokenizer=tokenizer,
     )
+
+
+def with_stored_tokens(
+    data: Data | None, train_fingerprint: str, eval_fingerprints: list[str], options: Options
+) -> Data | None:
+    """`data` with the cached examples that have these fingerprints, or None if the cache lacks any of them.
+
+    A run must resume on the tokens that it began with, even if its rows would now be read differently.
+    Where they would now be refused there is no `data`, and `options` must be those of the run's `run.yaml`.
+    """
+    fingerprints = [train_fingerprint, *eval_fingerprints]
+    if data and [part.fingerprint for part in (data.train, *data.evals.values())] == fingerprints:
+        return data
+    own_count = 2 if options.val_size else 1
+    found = [
+        _find_stored(fingerprints[:own_count], options),
+        *(_find_stored([fingerprint], None) for fingerprint in fingerprints[own_count:]),
+    ]
+    entries = [entry for entry in found if entry]
+    names = list(data.evals) if data else _evaluation_names(options)
+    if len(entries) < len(found) or len(names) != len(eval_fingerprints):
+        return None
+    train, *evals = (part for parts, _ in entries for part in parts)
+    summaries = [summary for _, summary in entries]
+    longest = max(int(examples.sequence_lengths.max()) for examples in [train, *evals])
+    return Data(
+        train=train,
+        evals=dict(zip(names, evals, strict=True)),
+        max_length=options.max_length or longest,
+        **_described(summaries),
+        _load_tokenizer=data._load_tokenizer if data else cache(lambda: load_tokenizer(options, options.revision)),
+    )
+
+
+def _find_stored(fingerprints: list[str], training: Options | None) -> tuple[list[Examples], dict[str, Any]] | None:
+    """The entry whose parts have these fingerprints. `training` gives the options that split and mix a training set."""
+    for examples, summary in stored_entries():
+        # The same tokens from other files would be mixed differently.
+        if training and training.dataset_weights and len(np.unique(examples.sources)) != len(training.dataset_weights):
+            continue
+        try:
+            parts = list(_set_aside(examples, training)) if training and training.val_size else [examples]
+        except UserError:
+            continue
+        if [part.fingerprint for part in parts] == fingerprints and examples.is_intact():
+            return parts, summary
+    return None
+
+
+def _described(summaries: list[dict[str, Any]]) -> dict[str, Any]:
+    """The fields of `Data` that come from the cache's summaries, of which the training set's is the first."""
+    return {
+        "largest_token_id": max(summary["largest_id"] for summary in summaries),
+        "stop_token_ids": summaries[0]["stop_ids"],
+        "counts": summaries[0]["counts"],
+        "preview": summaries[0]["preview"],
+    }
+
+
+def _evaluation_names(options: Options) -> list[str]:
+    names = _short_names([find_source(name, options, evaluation=True) for name in options.eval_dataset])
+    return [_held_out_name(names), *names] if options.val_size else names
+
+
+def _held_out_name(taken: Container[str]) -> str:
+    return "val_size" if "validation" in taken else "validation"
 
 
 def _check_options(options: Options, sources: list[Source], eval_sources: list[Source]) -> None:
@@ -172,10 +243,29 @@ def _settings(options: Options, folder: Path, stops_folder: Path, limit: int, no
     return [files_by_name, code, versions, template, shaping, limit, is_dated and str(now.date())]
 
 
+def _stamp(path: Path) -> tuple[int, ...] | None:
+    """Changes with every write. A second checksum would miss a file that was emptied and written again as it was."""
+    try:
+        # Opening it makes an NFS client ask the server.
+        with path.open("rb") as file:
+            status = os.fstat(file.fileno())
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _require_unchanged(stamps: dict[Path, tuple[int, ...] | None]) -> None:
+    """Rows that are not those of the key's checksum must never reach the cache."""
+    for path, stamp in stamps.items():
+        if _stamp(path) != stamp:
+            raise UserError(f"{path} changed while it was being read. Run the command again once it is complete.")
+
+
 def _short_names(sources: list[Source]) -> list[str]:
     """File names without their endings, where those tell the data sets apart."""
     short = [Path(source.name).name.partition(".")[0] if len(source.files) == 1 else source.name for source in sources]
-    return [name if name and short.count(name) == 1 else s.name for name, s in zip(short, sources, strict=True)]
+    uses = Counter(short)
+    return [name if name and uses[name] == 1 else s.name for name, s in zip(short, sources, strict=True)]
 
 
 def _report(name: str, summary: dict[str, Any], examples: int, options: Options, limit: int) -> None:

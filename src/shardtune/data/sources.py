@@ -18,6 +18,7 @@ from shardtune.config.run_file import LEDGER
 from shardtune.console import notice
 from shardtune.data.columns import Layout, named_columns
 from shardtune.data.readers import arrow_rows, file_kind, read_file
+from shardtune.data.store import hash_file
 from shardtune.data.tokenizer import tokenizer_folder
 from shardtune.errors import UserError
 
@@ -26,17 +27,6 @@ _NOT_DATA = {_REGISTRY, "dataset_infos.json", "readme.txt", "license.txt", "requ
 _SPLIT_IN_NAME = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
 _TAG_ROLES = {"user": "user", "assistant": "assistant", "system": "system"}
 _TAG_ROLES |= {"observation": "tool", "function": "function_call"}
-
-
-def hash_file(path: Path) -> str:
-    digest = xxhash.xxh3_128()
-    try:
-        with path.open("rb") as file:
-            while block := file.read(2**20):
-                digest.update(block)
-    except OSError as error:
-        raise UserError(f"{path}: cannot be read: {error.strerror}.") from error
-    return digest.hexdigest()
 
 
 @dataclass(frozen=True)

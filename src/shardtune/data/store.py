@@ -1,5 +1,6 @@
 """Tokenized examples in memory-mapped files, made once and shared by every rank and run."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -11,11 +12,13 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from shardtune.console import notice
 from shardtune.data.example import IGNORED, Example, TokenSequence
 from shardtune.errors import UserError
 from shardtune.locks import holding
 
 _BLOCK_TOKENS = 2**16
+_SMALLEST_MAPPED_BYTES = 2**18
 TOKENS, INDEX, SUMMARY = "tokens.bin", "index.bin", "summary.json"
 # `second` is the length of a pair's rejected sequence, which follows the chosen one. `desirable` is -1 outside KTO.
 INDEX_TYPE = np.dtype(
@@ -31,12 +34,38 @@ def cache_folder() -> Path:
     return Path(os.environ.get("SHARDTUNE_CACHE") or default).expanduser()
 
 
-def _read_summary(folder: Path) -> dict[str, Any] | None:
-    """The entry's summary, if its files are whole."""
+def hash_file(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    try:
+        with path.open("rb") as file:
+            while block := file.read(2**20):
+                digest.update(block)
+    except OSError as error:
+        raise UserError(f"{path}: cannot be read: {error.strerror}.") from error
+    return digest.hexdigest()
+
+
+def _checksum(folder: Path, summary: dict[str, Any]) -> str:
+    parts = [hash_file(folder / TOKENS), hash_file(folder / INDEX), summary]
+    return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
+
+
+def _read_summary(folder: Path) -> dict[str, Any]:
+    """Empty if there is none that can be read."""
     try:
         summary = json.loads((folder / SUMMARY).read_bytes())
-        return summary if all((folder / name).stat().st_size == size for name, size in summary["bytes"]) else None
     except (OSError, ValueError):
+        return {}
+    return summary if isinstance(summary, dict) else {}
+
+
+def _verified_summary(folder: Path) -> dict[str, Any] | None:
+    """The entry's summary, if every byte of the entry is as it was written."""
+    summary = _read_summary(folder)
+    checksum = summary.pop("checksum", None)
+    try:
+        return summary if checksum and checksum == _checksum(folder, summary) else None
+    except UserError:
         return None
 
 
@@ -46,36 +75,54 @@ def open_store(
     """The examples cached under `key`, and their summary. One process calls `write`; the others wait for it."""
     root = cache_folder() / "data"
     folder = root / xxhash.xxh3_128_hexdigest(json.dumps(key).encode())
-    if (summary := _read_summary(folder)) is None:
+    if (summary := _verified_summary(folder)) is None:
         try:
             # The tokens are the user's data in another spelling.
             root.parent.mkdir(0o700, parents=True, exist_ok=True)
             root.mkdir(0o700, exist_ok=True)
             with holding(folder.with_suffix(".lock"), "tokenizing the same data", stall_timeout):
-                summary = _read_summary(folder) or _write_entry(folder, write)
+                summary = _verified_summary(folder) or _write_entry(folder, write)
         except OSError as error:
             raise UserError(f"The data cache {root} cannot be written: {error}. Set SHARDTUNE_CACHE.") from error
-    tokens, index = (_mapped(folder / name, dtype) for name, dtype in ((TOKENS, np.int32), (INDEX, INDEX_TYPE)))
-    return Examples(tokens, index), summary
+    return _examples_in(folder), summary
+
+
+def stored_entries() -> Iterator[tuple["Examples", dict[str, Any]]]:
+    """Every finished entry, whatever its key. None is verified: see `Examples.is_intact`."""
+    for folder in sorted((cache_folder() / "data").glob("*")):
+        if not folder.suffix and (summary := _read_summary(folder)):
+            with contextlib.suppress(OSError, ValueError):
+                yield _examples_in(folder), summary
 
 
 def _write_entry(folder: Path, write: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
+    if folder.exists():
+        notice(f"The cached tokens in {folder} are damaged, and are made again.", on_any_rank=True)
     partial = folder.with_suffix(".partial")
     for stale in (partial, folder):
         shutil.rmtree(stale, ignore_errors=True)
     partial.mkdir(0o700)
     try:
         summary = write(partial)
-        summary["bytes"] = [(name, (partial / name).stat().st_size) for name in (TOKENS, INDEX)]
-        (partial / SUMMARY).write_text(json.dumps(summary))
+        (partial / SUMMARY).write_text(json.dumps(summary | {"checksum": _checksum(partial, summary)}))
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     return summary
 
 
-def _mapped(path: Path, dtype: Any) -> np.ndarray:
-    return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)
+def _examples_in(folder: Path) -> "Examples":
+    return Examples(_array(folder / TOKENS, np.int32), _array(folder / INDEX, INDEX_TYPE))
+
+
+def _array(path: Path, dtype: Any) -> np.ndarray:
+    """Leaves no file open, as `np.memmap` would: a run may have more evaluation sets than a process has files."""
+    if path.stat().st_size < _SMALLEST_MAPPED_BYTES:
+        return np.frombuffer(path.read_bytes(), dtype)
+    import pyarrow
+
+    with pyarrow.memory_map(os.fsencode(path)) as file:
+        return np.frombuffer(file.read_buffer(), dtype)
 
 
 def _unsigned(signed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -137,6 +184,15 @@ class Examples:
     @cached_property
     def fingerprint(self) -> str:
         return xxhash.xxh3_128_hexdigest(self._index["hash"].tobytes() + self._index["desirable"].tobytes())
+
+    def is_intact(self) -> bool:
+        """Whether each example's tokens have the hash that `fingerprint` is made from."""
+        for position in range(len(self)):
+            start, first, second, *_, digest = self._index[position].item()
+            tokens = self._tokens[start : start + first + second]
+            if len(tokens) != first + second or xxhash.xxh3_64_intdigest(tokens.tobytes(), seed=first) != digest:
+                return False
+        return True
 
     def _trained_tokens(self) -> Iterator[np.ndarray]:
         for start, tokens, entries in self._blocks():

@@ -16,10 +16,11 @@ from shardtune.parallel.ranks import Ranks
 from shardtune.train.files import replacing, writing
 
 _EXAMPLES_A_RANK = 128
-# Dealing examples to packs takes time and memory that grow with the square of their number.
+# Every rank holds all of a batch, and the cache is saved only between batches.
 _MOST_EXAMPLES = 2048
 # A large model's pass takes hours, and may be pre-empted like any other part of the run.
 _SAVE_SECONDS = 60
+_CHECKSUM_BYTES = 16
 _RECORD = np.dtype([("key", np.uint64), ("value", np.float64)])
 
 
@@ -44,7 +45,7 @@ class Reference:
         ranks: Ranks,
     ) -> None:
         """Score the examples that the cache in `folder` lacks. All ranks call this, and the first keeps the cache."""
-        path = folder / "reference.npy" if folder and ranks.is_first else None
+        path = folder / "reference.bin" if folder and ranks.is_first else None
         cached = ranks.gather(_read(path))[0]
         self._values.update(zip(cached["key"].tolist(), cached["value"].tolist(), strict=True))
         known, saved_at = len(self._values), time.monotonic()
@@ -62,13 +63,18 @@ class Reference:
     def _write(self, path: Path) -> None:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as draft, draft.open("wb") as file:
-            np.save(file, np.array(list(self._values.items()), _RECORD))
+        records = np.array(list(self._values.items()), _RECORD).tobytes()
+        with replacing(path) as draft:
+            draft.write_bytes(xxhash.xxh3_128_digest(records) + records)
 
 
 def _read(path: Path | None) -> np.ndarray:
-    """A cache that is missing or was cut short is computed again."""
+    """The file is a checksum and then the records. If it is missing or damaged, they are computed again."""
     if path:
-        with contextlib.suppress(OSError, ValueError, EOFError):
-            return np.load(path)
+        with contextlib.suppress(OSError):
+            content = path.read_bytes()
+            checksum, records = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
+            if checksum == xxhash.xxh3_128_digest(records):
+                return np.frombuffer(records, _RECORD)
+            notice(f"The reference log-probabilities in {path} are damaged, and are computed again.")
     return np.empty(0, _RECORD)
