@@ -172,6 +172,17 @@ def test_a_repositorys_own_code_runs_when_asked(llama, tmp_path, monkeypatch):
     assert_reads_like(source, AutoModelForCausalLM.from_pretrained(llama))
 
 
+def test_trusting_the_code_of_a_known_family_says_once_why_it_does_not_run(llama, tmp_path, capsys):
+    folder = shutil.copytree(llama, tmp_path / "own")
+    (folder / "own.py").write_text(REMOTE_CODE)
+    edit_json(folder / "config.json", auto_map={"AutoModelForCausalLM": "own.OwnModel"})
+    source_of(folder)
+    assert "trust_remote_code" not in capsys.readouterr().err
+    for _ in range(2):
+        assert type(source_of(folder, trust_remote_code=True).skeleton()).__name__ == "LlamaForCausalLM"
+    assert capsys.readouterr().err.count("its model_type llama is built into Transformers") == 1
+
+
 @pytest.mark.hub
 def test_a_hub_model_is_pinned_to_its_commit():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"

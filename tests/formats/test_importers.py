@@ -75,6 +75,23 @@ def test_gptq_zero_point_of_0_is_read_as_gptqmodel_saves_it(tmp_path):
     )
 
 
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+@pytest.mark.parametrize("stored_as_v2", [False, True])
+def test_symmetric_gptq_is_read_right_whichever_version_the_config_names(bits, stored_as_v2, tmp_path):
+    config, encode = quantized.gptq(bits, v2=stored_as_v2, sym=True)
+    tensors, expected = encode(torch.randn(64, 96))
+    for version in (None, "gptq", "gptq_v2"):
+        matrix = import_matrix(tmp_path, config | {"checkpoint_format": version}, tensors)
+        assert torch.equal(torch.cat([matrix[:5].read().decode(), matrix[5:].read().decode()]), expected)
+
+
+@pytest.mark.parametrize("v2", [False, True])
+def test_gptq_zero_points_that_vary_are_used_though_the_config_says_symmetric(v2, tmp_path):
+    config, encode = quantized.gptq(v2=v2)
+    tensors, expected = encode(torch.randn(64, 96))
+    assert torch.equal(import_matrix(tmp_path, config | {"sym": True}, tensors).read().decode(), expected)
+
+
 def test_compressed_tensors_activation_order(tmp_path):
     config, encode = FORMATS["ct-int4"]
     tensors, in_order = encode(torch.randn(5, 96))

@@ -36,6 +36,21 @@ def edit_tensors(folder, changes):
 
 
 @pytest.mark.parametrize(
+    ("family", "key"),
+    [("starcoder2", "model.layers.1.mlp.act.scales"), ("bloom", "transformer.h.1.mlp.gelu_impl.scales")],
+)
+def test_awq_activation_scales_are_refused_unless_they_are_1(family, key, tmp_path):
+    model, dense = quantized_model(tmp_path, "awq", family)
+    edit_tensors(model, {key: torch.ones(160)})
+    assert not ModelSource(Options(model=str(model))).open().unused
+    edit_tensors(model, {key: torch.rand(160) + 0.5})
+    message = refusal(model, opened=True)
+    assert f"AWQ with activation scales ({key})" in message
+    assert "16-bit checkpoint with --quantization nf4" in message
+    assert ModelSource(Options(model=str(dense), quantization="nf4")).open().matrices
+
+
+@pytest.mark.parametrize(
     ("settings", "named"),
     [
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "marlin"),

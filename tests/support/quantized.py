@@ -76,12 +76,13 @@ def bnb8():
     return {"quant_method": "bitsandbytes", "load_in_8bit": True}, encode
 
 
-def gptq(bits=4, group=32, v2=False, desc_act=False):
+def gptq(bits=4, group=32, v2=False, desc_act=False, sym=False):
     def encode(weight):
         layers = auto_round("auto_round_extension.torch.qlinear_torch" + ("" if v2 else "_zp"))
         rows, columns = weight.shape
         shuffled = torch.randperm(columns)
         scales, zeros = _grid(weight, bits, 1, columns if group < 0 else group)
+        zeros = torch.full_like(zeros, 2 ** (bits - 1)) if sym else zeros
         tensors, values = [], []
         # The oracle's activation order reads no more outputs than inputs, so it gets 32 rows at a time.
         for start in range(0, rows, 32):
@@ -97,7 +98,7 @@ def gptq(bits=4, group=32, v2=False, desc_act=False):
         stored = {f".{name}": torch.cat([part[name] for part in tensors], dim=1) for name in tensors[0]}
         return stored | {".g_idx": layer.g_idx}, torch.cat(values)
 
-    config = {"quant_method": "gptq", "bits": bits, "group_size": group, "desc_act": desc_act, "sym": False}
+    config = {"quant_method": "gptq", "bits": bits, "group_size": group, "desc_act": desc_act, "sym": sym}
     return config | {"checkpoint_format": "gptq_v2" if v2 else "gptq"}, encode
 
 

@@ -1,5 +1,6 @@
 """The base model as its config describes it. No weight is read until `open`."""
 
+import functools
 import json
 import re
 import tempfile
@@ -56,6 +57,8 @@ class ModelSource:
         lengths = (getattr(text_config, key, None) for key in ("max_position_embeddings", "max_seq_len", "seq_length"))
         self.context_length: int | None = next((length for length in lengths if length and length > 0), None)
         self._check_options()
+        if options.trust_remote_code and not self.has_remote_code:
+            _explain_own_code(self.name, stored_config["model_type"])
 
     @property
     def is_quantized(self) -> bool:
@@ -206,6 +209,15 @@ class ModelSource:
         settings = self.importer.config
         stem = settings.get("model_file_base_name") or f"gptq_model-{settings['bits']}bit-{settings.get('group_size')}g"
         return self.files.weights((f"{Path(stem).name}.safetensors", f"{Path(stem).name}.bin"))
+
+
+@functools.cache
+def _explain_own_code(name: str, model_type: str) -> None:
+    """Cached, since a command describes its model several times."""
+    notice(
+        f"trust_remote_code has no effect on the layers of {name}: its model_type {model_type} is built into "
+        "Transformers, whose code is run instead of any in the repository. It still applies to the tokenizer."
+    )
 
 
 def _without_quantization(config: dict[str, Any]) -> dict[str, Any]:

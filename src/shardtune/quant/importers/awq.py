@@ -7,7 +7,7 @@ from torch import Tensor
 
 from shardtune.quant.bitstream import unpack_stream
 from shardtune.quant.importers.base import Importer, Module, ceil_div, group_width, is_listed, unsupported
-from shardtune.quant.lazy import LazyMatrix, LazyTensor
+from shardtune.quant.lazy import LazyMatrix, LazyTensor, Stored
 from shardtune.quant.weight import FrozenWeight, WeightFormat
 
 # The nibble of a word that holds each of its eight outputs.
@@ -32,6 +32,18 @@ class Awq(Importer):
 
     def expected_format(self, name: str, columns: int, dtype: torch.dtype) -> WeightFormat | None:
         return None if is_listed(name, self.config.get("modules_to_not_convert")) else self._format(columns, dtype)
+
+    def gather(self, tensors: dict[str, LazyTensor]) -> dict[str, Stored]:
+        """Scales that belong to no matrix divide an activation, in families whose MLP has no gate to fold them into.
+
+        They differ by input, which a frozen weight's scales cannot, so only scales of 1 can be left out.
+        """
+        stored = super().gather(tensors)
+        for key in [key for key in stored if key.endswith(".scales")]:
+            if (tensors[key].read() != 1).any():
+                raise unsupported(f"AWQ with activation scales ({key})")
+            del stored[key]
+        return stored
 
     def matrix(self, module: Module) -> LazyMatrix:
         words = module.take(".qweight", None, None, dtype=torch.int32)
