@@ -1,6 +1,8 @@
 import random
+import shlex
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -27,6 +29,15 @@ ROOT = Path(__file__).parents[2]
         ("--lr_scheduler_kwargs min_lr=1e-5,num_cycles=2", {"lr_scheduler_kwargs": {"min_lr": 1e-5, "num_cycles": 2}}),
         ("""--lr_scheduler_kwargs '{"decay_type": "linear"}'""", {"lr_scheduler_kwargs": {"decay_type": "linear"}}),
         ("--system_prompt=--a,b", {"system_prompt": "--a,b"}),
+        ("--added_tokens '[PAD]'", {"added_tokens": ["[PAD]"]}),
+        ("--added_tokens '[PAD],[CLS]' '[1]' '{,}' ,", {"added_tokens": ["[PAD]", "[CLS]", "[1]", "{", "}", ","]}),
+        ("--added_tokens '[[PAD], <a>]'", {"added_tokens": ["[PAD]", "<a>"]}),
+        ("""--added_tokens '["a,b", " c", "\\n", "[PAD]"]'""", {"added_tokens": ["a,b", " c", "\n", "[PAD]"]}),
+        ("--lora_target_modules [q_proj] [a,b]", {"lora_target_modules": ["q_proj", "a", "b"]}),
+        (r"--lora_target_modules '.*\.\d{1,2}\..*,b'", {"lora_target_modules": [r".*\.\d{1,2}\..*", "b"]}),
+        (r"""--lora_target_modules '["\d+"]'""", {"lora_target_modules": [r"\d+"]}),
+        ("--dataset '[ab]*.json[l]' hub/a:train[:9],b", {"dataset": ["[ab]*.json[l]", "hub/a:train[:9]", "b"]}),
+        ("--columns 'prompt=[{a}, {b}],completion=[c]'", {"columns": {"prompt": "[{a}, {b}]", "completion": "[c]"}}),
         ("--tune full", {"learning_rate": 2e-5, "batch_size": 8}),
         ("--objective dpo --batch_tokens 99", {"learning_rate": 2e-5, "batch_size": None}),
         ("--eval_steps 5", {"eval_strategy": "steps", "save_strategy": "time"}),
@@ -71,6 +82,8 @@ def test_yaml_is_read_as_meant_and_flags_override_it(read, encoding):
         ("run.yaml", "seed: 1\n\tlora_r: 2", "run.yaml line 2"),
         ("run.yaml", "- a", "option: value"),
         ("run.yaml", "seed: !!python/object/apply:os.getpid []", "not valid YAML"),
+        ("run.yaml", "seed: !!int x", "does not fit its `!!` tag"),
+        ("run.yaml", "dataset: &a [*a]", "line 1: not valid YAML: its aliases expand"),
         ("run.yaml", b"run_name: \xe9", "UTF-8"),
         pytest.param("run.yaml", "seed: " + "[" * 5000, "run.yaml", id="deep"),
         pytest.param("run.yaml", "#" * 2**21, "over 1 MiB", id="large"),
@@ -80,6 +93,55 @@ def test_mistakes_are_named(read, line, yaml, message):
     with pytest.raises(UserError) as error:
         read(f"{line} --model m", yaml)
     assert message in str(error.value)
+
+
+def test_text_that_looks_like_yaml_or_json_stays_text(read, tmp_path):
+    texts = [
+        "[PAD]",
+        "[1]",
+        "{a: b}",
+        '{"a": 1}',
+        "null",
+        "~",
+        "no",
+        "1e3",
+        "*a",
+        "&a",
+        "!b",
+        "a: b",
+        "- a",
+        "'a'",
+        "#",
+    ]
+    for text in texts:
+        options = read("--model m --added_tokens {0} --system_prompt {0} --run_name {0}".format(shlex.quote(text)))
+        write_run_file(options, tmp_path / "run.yaml")
+        for found in (options, read("run.yaml")):
+            assert (found.added_tokens, found.system_prompt, found.run_name) == ([text], text, text)
+    assert read("--model m run.yaml", "added_tokens: '[PAD]'").added_tokens == ["[PAD]"]
+
+
+def test_a_file_named_like_a_list_is_that_file(read, tmp_path):
+    (tmp_path / "[2024]").mkdir()
+    assert read("--model m --dataset [2024]").dataset == [str(tmp_path / "[2024]")]
+
+
+@pytest.mark.parametrize("repeat", ["[{}]", "{{<<: [{}]}}"])
+@pytest.mark.parametrize("source", ["run.yaml", "--from axolotl run.yaml", "--accelerate_config run.yaml"])
+def test_nested_aliases_are_refused_before_they_expand(read, source, repeat):
+    levels = [f"&a{level + 1} " + repeat.format(",".join([f"*a{level}"] * 9)) for level in range(9)]
+    tracemalloc.start()
+    try:
+        with pytest.raises(UserError, match="aliases expand to over 1 MiB"):
+            read(f"--model m {source}", f"dataset: [&a0 {{a: b}}, {', '.join(levels)}]")
+        assert tracemalloc.get_traced_memory()[1] < 2**23
+    finally:
+        tracemalloc.stop()
+
+
+def test_ordinary_aliases_are_read(read):
+    options = read("--model m run.yaml", "dataset: &files [a, b]\neval_dataset: *files\n<<: {seed: 3}")
+    assert (options.eval_dataset, options.seed) == (["a", "b"], 3)
 
 
 def test_an_adapters_shape_applies(read, tmp_path, capsys):

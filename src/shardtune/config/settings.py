@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import math
 import os
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -15,6 +16,12 @@ from pydantic import TypeAdapter, ValidationError
 from shardtune.errors import UserError
 
 LARGEST_FILE = 2**20
+_QUOTED = r"""(?:"(?:[^"\\]|\\.)*"|'[^']*')"""
+_QUOTED_LIST = re.compile(rf"\[\s*{_QUOTED}(?:\s*,\s*{_QUOTED})*\s*(?:,\s*)?\]")
+# The items may hold brackets of their own, as in `[[PAD], [CLS]]`. `[PAD],[CLS]` is not inside one pair.
+_BRACKETED = re.compile(r"\[((?:[^\[\]]|\[[^\[\]]*\])*)\]")
+# A comma inside brackets belongs to a glob or a regular expression, as in `\d{1,2}`.
+_ITEM = re.compile(r"(?:\[[^\[\]]*\]|\{[^{}]*\}|[^,])+")
 
 
 @dataclass(frozen=True)
@@ -73,6 +80,26 @@ class _TextLoader(yaml.SafeLoader):
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
+    def __init__(self, content: bytes) -> None:
+        super().__init__(content)
+        self._size: float = 0
+        self._anchor_sizes: dict[str, float] = {}
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Count the size with aliases written out, since a few lines of them can stand for gigabytes."""
+        event, size_before = self.peek_event(), self._size
+        node = super().compose_node(parent, index)
+        if isinstance(event, yaml.AliasEvent):
+            # An anchor has no size yet while it is being read, so such an alias contains itself.
+            self._size += self._anchor_sizes.get(str(event.anchor), math.inf)
+            if self._size > LARGEST_FILE:
+                raise yaml.MarkedYAMLError(problem="its aliases expand to over 1 MiB", problem_mark=event.start_mark)
+        else:
+            self._size += 1 + len(getattr(event, "value", ""))
+            if event.anchor:
+                self._anchor_sizes[event.anchor] = self._size - size_before
+        return node
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
@@ -97,6 +124,8 @@ def read_settings(path: str | Path) -> Settings:
         raise UserError(f"{path}{line}: not valid YAML: {error.problem}.") from None
     except (yaml.YAMLError, RecursionError):
         raise UserError(f"{path} is not YAML text. Save it as UTF-8.") from None
+    except (ValueError, KeyError, AttributeError):  # What PyYAML raises for `!!int x`, `!!bool x` and `!!timestamp x`.
+        raise UserError(f"{path}: not valid YAML: a value does not fit its `!!` tag. Remove the tag.") from None
     if not isinstance(mapping, dict):
         raise UserError(f"{path} must hold lines of the form `option: value`.")
     return {normalize(str(key)): Setting(value, f"{path}: {key}", in_file=True) for key, value in mapping.items()}
@@ -110,26 +139,46 @@ def as_bool(setting: Setting) -> bool:
 
 
 def as_list(value: Any) -> list[Any]:
-    """Split `a,b` or `[a, b]`, unless it names a file."""
+    """Split names written as `a,b`, `[a, b]` or `["a", "b"]`, unless the whole is a file's name."""
     if isinstance(value, list | tuple):
         return list(value)
-    if not isinstance(value, str):
+    if not isinstance(value, str) or os.path.exists(value):  # noqa: PTH110 (pathlib raises on a long text)
         return [value]
-    if "," in value and len(value) < 255 and Path(value).exists():
-        return [value]
-    if value.startswith("[") and value.endswith("]"):
-        return [part.strip("'\"") for part in as_list(value[1:-1])]
-    return [part.strip() for part in value.split(",") if part.strip()]
+    if _QUOTED_LIST.fullmatch(value):
+        return _quoted_items(value)
+    if bracketed := _BRACKETED.fullmatch(value):
+        return [item.strip("'\"") for item in _stripped(_ITEM.findall(bracketed[1]))]
+    return _stripped(_ITEM.findall(value))
+
+
+def as_tokens(value: Any) -> list[Any]:
+    """Split like `as_list`, but brackets make a list only around quotes or a comma: `[PAD]` is one token."""
+    if not isinstance(value, str) or _QUOTED_LIST.fullmatch(value) or value == "[]":
+        return as_list(value)
+    bracketed = _BRACKETED.fullmatch(value)
+    return _stripped((bracketed[1] if bracketed and "," in value else value).split(",")) or ([value] if value else [])
+
+
+def _quoted_items(text: str) -> list[str]:
+    items = re.findall(_QUOTED, text)
+    # A backslash that starts none of JSON's escapes is a backslash, as in the regular expression "\d+".
+    is_json = re.compile(r'"(?:[^\\]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"').fullmatch
+    return [json.loads(item, strict=False) if is_json(item) else item[1:-1] for item in items]
+
+
+def _stripped(items: Iterable[str]) -> list[str]:
+    return [item.strip() for item in items if item.strip()]
 
 
 def as_mapping(value: Any) -> Any:
-    """Read JSON or `key=value,key=value`. Anything else is returned for validation to refuse."""
+    """Read JSON or `key=value,key=value`, where a value may hold commas. The rest is left for validation to refuse."""
     if isinstance(value, str) and value.lstrip().startswith("{"):
         return json.loads(value)
-    parts = as_list(value)
-    if all(isinstance(part, str) and "=" in part for part in parts):
-        return dict(part.split("=", 1) for part in parts)
-    return value
+    words = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(word, str) for word in words):
+        return value
+    pairs = [pair.lstrip() for word in words for pair in re.split(r",(?=\s*(?:[\w-]+=|$))", word) if pair.strip()]
+    return dict(pair.split("=", 1) for pair in pairs) if all("=" in pair for pair in pairs) else value
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

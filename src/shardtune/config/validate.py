@@ -5,10 +5,12 @@ from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
-from shardtune.config.settings import Setting, Settings, as_list, as_mapping, suggestion
+from shardtune.config.settings import Setting, Settings, as_list, as_mapping, as_tokens, suggestion
 from shardtune.errors import UserError
 
 Declared = TypeVar("Declared", bound=BaseModel)
+# Lists whose items are any text, under our name and other trainers'.
+_TOKEN_LISTS = ("added_tokens", "add_tokens", "add_special_tokens")
 
 
 def switches_of(declared: type[BaseModel]) -> set[str]:
@@ -42,17 +44,18 @@ def _shape(declared: type[BaseModel], name: str, setting: Setting) -> Any:
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if kind is list:
-        parts = as_list(value)
+        split = as_tokens if name in _TOKEN_LISTS else as_list
+        parts = split(value)
         if isinstance(value, list) and setting.origin.startswith("--"):
-            parts = [part for word in parts for part in as_list(word)]
+            parts = [part for word in parts for part in split(word)]
         # A repeated list adds up. Of any other repeated flag the last wins, as in every other trainer.
         earlier = _shape(declared, name, setting.earlier) if setting.earlier else []
         return earlier + [os.fspath(part) if isinstance(part, os.PathLike) else part for part in parts]
     if kind is dict:
         try:
             return as_mapping(value)
-        except ValueError as error:
-            raise UserError(f"{setting.origin} is {value!r}, which is not valid JSON: {error}.") from None
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{setting.origin} is {value!r:.200}, which is not valid JSON: {error}.") from None
     takes_words = list[str] in get_args(declared.model_fields[name].annotation)
     if isinstance(value, list) and setting.origin.startswith("--") and not takes_words:
         raise UserError(f"{setting.origin} takes one value and got {len(value)}: {' '.join(value)}. Quote any spaces.")

@@ -181,5 +181,11 @@ def _is_parameter(path: str, matrix: Matrix | None) -> bool:
 def _is_target(name: str, path: str, matrix: Matrix | None) -> bool:
     if name == "all-linear":
         return matrix is not None and matrix.is_quantizable
+    # What cannot be a module's name is a regular expression for its whole path, as a string is in PEFT.
+    if not re.fullmatch(r"[\w.-]+", name):
+        try:
+            return bool(re.fullmatch(name, path.removesuffix(".weight")))
+        except (re.error, OverflowError, RecursionError) as error:
+            raise UserError(f"lora_target_modules has {name!r}, not a name or a regular expression: {error}.") from None
     aliases = _EXPERT_NAMES.get(path.rpartition(".")[2], ()) if matrix and matrix.experts else ()
     return has_suffix(path, [name, f"{name}.weight"]) or name in aliases
