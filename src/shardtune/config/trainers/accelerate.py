@@ -5,7 +5,7 @@ from typing import Literal
 
 from shardtune.config.options import option
 from shardtune.config.settings import Setting, Settings, read_settings
-from shardtune.config.trainers.common import OWN_CHECKPOINTS, OWN_KERNELS, OWN_LAUNCH, PLANNED
+from shardtune.config.trainers.common import OWN_CHECKPOINTS, OWN_KERNELS, OWN_LAUNCH, PLANNED, check_deepspeed
 from shardtune.config.trainers.table import OFF, Keys, Table, Translation, apply_nested, nested
 
 LAYOUTS = {
@@ -60,9 +60,11 @@ FSDP = Table(
 class DeepSpeedKeys(Keys):
     zero_stage: int = 2
     offload_param_device: str = "none"
+    deepspeed_config_file: str | None = None
 
 
 def derive_deepspeed(keys: DeepSpeedKeys, out: Translation) -> None:
+    check_deepspeed(out, "deepspeed_config_file")
     out.set(layout="shard" if keys.zero_stage == 3 else None, offload=keys.offload_param_device != "none" or None)
 
 

@@ -1,61 +1,35 @@
 """Axolotl."""
 
+import re
 from typing import Literal
 
 from shardtune.config.options import option
-from shardtune.config.settings import Setting
+from shardtune.config.settings import as_list
 from shardtune.config.trainers import common
-from shardtune.config.trainers.table import OFF, Keys, Table, Translation, nested, same_names
+from shardtune.config.trainers.axolotl_data import DataKeys, set_data
+from shardtune.config.trainers.environment import direct_wandb, reports_to_wandb
+from shardtune.config.trainers.table import OFF, Table, Translation, same_names
 from shardtune.config.trainers.training_arguments import set_fsdp, set_resume
-from shardtune.config.validate import validate
-from shardtune.errors import UserError
+
+# The plugins that leave what is learned alone, by their package under `axolotl.integrations`. Any other is refused.
+HARMLESS_PLUGINS = {
+    "liger": common.OWN_KERNELS,
+    "cut_cross_entropy": common.OWN_KERNELS,
+    "kernels": common.OWN_KERNELS,
+    "expert_parallel": common.PLANNED,
+    "swanlab": common.OWN_LOGGING,
+    "lm_eval": "it scores the result after training",
+}
 
 
-class DatasetKeys(Keys):
-    path: str = option(..., "each entry of datasets names its data.")
-    type: Literal["alpaca", "chat_template", "chat_template.default", "completion"] | None = None
-    split: str | None = None
-    name: str | None = None
-    ds_type: str | None = None
-    data_files: list[str] = []  # noqa: RUF012
-    chat_template: str | None = None
-    field: str | None = None
-    field_messages: str | None = None
-    field_chosen: str | None = None
-    field_rejected: str | None = None
-    message_field_role: Literal["role", "from"] = "role"
-    message_field_content: Literal["content", "value"] = "content"
-    message_property_mappings: dict[Literal["role", "content"], Literal["role", "content", "from", "value"]] = {}  # noqa: RUF012
-    roles_to_train: list[Literal["assistant", "gpt"]] = []  # noqa: RUF012
-    train_on_eos: Literal["turn"] = "turn"
-
-    def sources(self, usual_split: str | None = None) -> list[str]:
-        if self.data_files:
-            return self.data_files
-        return [self.path if self.split in (None, usual_split) else f"{self.path}:{self.split}"]
-
-    def reading(self) -> tuple[object, ...]:
-        fields = {"text": self.field, "messages": self.field_messages}
-        fields |= {"chosen": self.field_chosen, "rejected": self.field_rejected}
-        # `messages` and `conversations` are both recognised without being named.
-        columns = {ours: name for ours, name in fields.items() if name not in (None, ours, "conversations")}
-        return ("alpaca" if self.type == "alpaca" else self.chat_template), columns or None, self.name
-
-
-class AxolotlKeys(Keys):
+class AxolotlKeys(DataKeys):
     adapter: Literal["lora", "qlora", ""] | None = None
     lora_model_dir: str | None = None
     load_in_4bit: bool = False
     load_in_8bit: bool = False
     lora_target_linear: bool = False
     special_tokens: dict[str, object] = {}  # noqa: RUF012
-    datasets: object = None
-    test_datasets: object = None
-    chat_template: str = "tokenizer_default"
-    chat_template_jinja: str | None = None
-    train_on_inputs: bool = False
     sequence_len: int = option(512, "", ge=2)
-    excess_length_strategy: Literal["drop", "truncate"] = "drop"
     sample_packing: bool = False
     micro_batch_size: int = option(1, "", ge=1)
     gradient_accumulation_steps: int = option(1, "", ge=1)
@@ -66,21 +40,26 @@ class AxolotlKeys(Keys):
     bf16: Literal["auto"] | bool = "auto"
     fp16: bool = False
     gradient_checkpointing: Literal["offload", "offload_disk", "unsloth"] | bool | None = None
-    rl: Literal["dpo", "ipo", "orpo", "kto"] | None = None
     resume_from_checkpoint: bool | str | None = None
     use_tensorboard: bool = False
-    use_wandb: bool = False
+    use_wandb: bool | None = None
+    wandb_mode: Literal["online", "offline", "disabled", "dryrun", ""] = ""
+    wandb_project: str = ""
+    wandb_entity: str = ""
+    wandb_run_id: str = ""
+    plugins: list[str] = []  # noqa: RUF012
+    deepspeed: object = None
     fsdp: bool | str | list[str] = False
     fsdp_config: object = None
 
 
 def derive_axolotl(keys: AxolotlKeys, out: Translation) -> None:
+    _check_plugins(keys.plugins, out)
     out.set(tune="lora" if keys.adapter else "full", num_train_epochs=keys.num_epochs, max_length=keys.sequence_len)
     out.set(adapter=keys.lora_model_dir)
     out.default(output_dir="model-out", lr_scheduler_type="cosine", save_total_limit=4)
     if keys.lora_target_linear:
-        out.set(lora_target_modules=["all-linear"])
-        out.no_effect("lora_target_linear covers them", "lora_target_modules")
+        _target_all_linear(out)
     out.default(lora_target_modules=["q_proj", "v_proj"])
     bits = 4 if keys.load_in_4bit else 8 if keys.load_in_8bit else None
     if keys.adapter == "qlora" and not bits and "load_in_4bit" not in out.given:
@@ -94,21 +73,48 @@ def derive_axolotl(keys: AxolotlKeys, out: Translation) -> None:
         out.differences.append("the default warm-up is 3% of the run, without a cap of 100 steps")
     out.set(precision="fp16" if keys.fp16 else {"auto": "auto", True: "bf16", False: "fp32"}[keys.bf16])
     out.set(recompute=None if keys.gradient_checkpointing is None else bool(keys.gradient_checkpointing))
-    reporters = {"tensorboard": keys.use_tensorboard, "wandb": keys.use_wandb or "wandb_project" in out.given}
-    out.set(report_to=[name for name, wanted in reporters.items() if wanted])
+    _set_reporters(keys, out)
     if keys.rl:
         out.set(objective="dpo" if keys.rl == "ipo" else keys.rl, loss_type="ipo" if keys.rl == "ipo" else None)
         common.drop_dropout(out)
     set_resume(out, keys.resume_from_checkpoint)
     set_fsdp(out, keys.fsdp)
     _check_special_tokens(keys, out)
-    _set_data(keys, out)
+    common.check_deepspeed(out, "deepspeed")
+    set_data(keys, out)
     _set_cadence(out, "save", keys.saves_per_epoch, keys.num_epochs)
     if str(out.get("val_size") or "").strip("0.") or out.get("eval_dataset"):
         _set_cadence(out, "eval", keys.evals_per_epoch, keys.num_epochs)
     else:
         out.set(eval_strategy="no")
         out.no_effect("there are no rows to evaluate on", "evals_per_epoch")
+
+
+def _check_plugins(plugins: list[str], out: Translation) -> None:
+    for plugin in plugins:
+        package = re.match(r"axolotl\.integrations\.(\w+)\.", plugin)
+        if not package or package[1] not in HARMLESS_PLUGINS:
+            raise out.refusal("plugins", f"remove {plugin}, which may change what is learned")
+        out.unused.setdefault(HARMLESS_PLUGINS[package[1]], []).append(f"plugins: {plugin.rpartition('.')[2]}")
+
+
+def _target_all_linear(out: Translation) -> None:
+    """The listed modules get adapters too. A projection is among the linear layers, if the model has it at all."""
+    listed = as_list(out.given["lora_target_modules"].value) if "lora_target_modules" in out.given else []
+    # Beside lora_target_linear, Axolotl takes a regular expression for a name, which nothing has.
+    others = [name for name in listed if re.fullmatch(r"[\w.]+", str(name)) and not str(name).endswith("_proj")]
+    out.set(lora_target_modules=["all-linear", *others])
+    if not others:
+        out.no_effect("lora_target_linear names every linear layer", "lora_target_modules")
+
+
+def _set_reporters(keys: AxolotlKeys, out: Translation) -> None:
+    use_wandb = bool(keys.wandb_project) if keys.use_wandb is None else keys.use_wandb
+    out.set(report_to=["tensorboard"] * keys.use_tensorboard + ["wandb"] * use_wandb)
+    names = ("wandb_project", "wandb_entity", "wandb_run_id", "wandb_mode")
+    if not reports_to_wandb(out):
+        out.no_effect("W&B is off", *names)
+    direct_wandb(out, {name.upper(): getattr(keys, name) for name in names if getattr(keys, name)})
 
 
 def _set_cadence(out: Translation, kind: str, per_epoch: int | None, epochs: float) -> None:
@@ -127,34 +133,6 @@ def _check_special_tokens(keys: AxolotlKeys, out: Translation) -> None:
     out.no_effect("nothing is padded, and the other tokens are the tokenizer's own", "special_tokens")
 
 
-def _set_data(keys: AxolotlKeys, out: Translation) -> None:
-    out.set(overlong="drop" if keys.excess_length_strategy == "drop" else "cut")
-    out.set(train_on="all" if keys.train_on_inputs else None)
-    train, test = (_entries(out.given.get(name)) for name in ("datasets", "test_datasets"))
-    out.set(dataset=[name for entry in train for name in entry.sources("train")])
-    out.set(eval_dataset=[name for entry in test for name in entry.sources()])
-    if any(entry.reading() != train[0].reading() for entry in train and train + test):
-        raise out.refusal("datasets", "one run has one template and one set of columns, so convert them to one form")
-    template, columns, config = train[0].reading() if train else (None, None, None)
-    template = template or keys.chat_template
-    if template == "jinja" or (keys.chat_template_jinja and template == "tokenizer_default"):
-        template = keys.chat_template_jinja
-    elif template not in ("alpaca", "chatml", "llama3"):
-        if not str(template).startswith("tokenizer_default"):
-            out.differences.append(f"the model's own chat template stands in for {template}")
-        template = None
-    out.set(chat_template=template, columns=columns, dataset_config=config)
-
-
-def _entries(setting: Setting | None) -> list[DatasetKeys]:
-    if setting is None:
-        return []
-    if not isinstance(setting.value, list):
-        raise UserError(f"{setting.origin} should be a list of entries, each with a path and a type.")
-    entries = (Setting(entry, f"{setting.origin}[{index}]", True) for index, entry in enumerate(setting.value))
-    return [validate(DatasetKeys, nested(entry)) for entry in entries]
-
-
 AXOLOTL = Table(
     AxolotlKeys,
     derive_axolotl,
@@ -171,7 +149,6 @@ AXOLOTL = Table(
         "peft_use_rslora": "use_rslora",
         "tokens": "added_tokens",
         "val_set_size": "val_size",
-        "default_system_message": "system_prompt",
         "lr_scheduler": "lr_scheduler_type",
         "warmup_ratio": "warmup_steps",
         "evaluation_strategy": "eval_strategy",
@@ -184,22 +161,26 @@ AXOLOTL = Table(
         "kto_undesirable_weight": "undesirable_weight",
     },
     {
-        common.PLANNED: "eval_batch_size gradient_checkpointing_kwargs activation_offloading deepspeed fsdp_version "
+        common.PLANNED: "eval_batch_size gradient_checkpointing_kwargs activation_offloading fsdp_version "
         "gpu_memory_limit lora_on_cpu low_cpu_mem_usage",
         common.OWN_KERNELS: "tf32 flash_attention flash_attn_* xformers_attention sdp_attention flex_attention "
-        "attn_implementation torch_compile* liger_* cut_cross_entropy lora_*_kernel plugins",
+        "attn_implementation torch_compile* liger_* cut_cross_entropy lora_*_kernel",
         common.OWN_DATA_PATH: "dataset_prepared_path dataset_processes dataset_num_proc pad_to_sequence_len "
         "eval_sample_packing sample_packing_* group_by_length dataloader_num_workers dataloader_pin_memory "
         "dataloader_prefetch_factor remove_unused_columns",
         common.OWN_LOGGING: "logging_steps debug eval_table_size eval_max_new_tokens loss_watchdog_* "
-        "include_tokens_per_second",
+        "include_tokens_per_second wandb_watch",
         common.OWN_LAUNCH: "local_rank ddp_*",
         common.OWN_CHECKPOINTS: "save_safetensors save_only_model save_first_step auto_resume_from_checkpoints",
-        common.FROM_ENVIRONMENT: "wandb_* hf_use_auth_token",
-        common.NO_UPLOAD: "hub_*",
+        common.FROM_ENVIRONMENT: "hf_use_auth_token",
+        common.NO_UPLOAD: "hub_* wandb_log_model",
         "config.json says which model it is": "model_type tokenizer_type tokenizer_use_fast is_*_derived_model "
         "lora_fan_in_fan_out gptq",
+        "Axolotl puts it into no row either: --system_prompt does": "default_system_message",
         "an unknown key is always refused": "strict",
     },
-    {OFF: "neftune_noise_alpha relora* unfrozen_parameters s2_attention rope_scaling pretraining_dataset fp8"},
+    {
+        OFF: "neftune_noise_alpha relora* unfrozen_parameters s2_attention rope_scaling pretraining_dataset fp8 "
+        "liger_use_token_scaling"
+    },
 )

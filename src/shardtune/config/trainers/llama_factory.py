@@ -3,6 +3,7 @@
 from typing import Literal
 
 from shardtune.config.options import option
+from shardtune.config.settings import as_list
 from shardtune.config.trainers import common
 from shardtune.config.trainers import training_arguments as base
 from shardtune.config.trainers.table import OFF, Table, Translation, joined, same_names
@@ -42,6 +43,8 @@ class FactoryKeys(base.TrainingKeys):
     quantization_bit: int | None = None
     quantization_type: Literal["nf4", "fp4"] = "nf4"
     template: str | None = None
+    add_tokens: list[str] = []  # noqa: RUF012
+    add_special_tokens: list[str] = []  # noqa: RUF012
     cutoff_len: int = option(2048, "", ge=2)
     train_on_prompt: bool = False
     mask_history: bool = False
@@ -60,6 +63,10 @@ def derive_factory(keys: FactoryKeys, out: Translation) -> None:
     out.default(lora_r=keys.lora_rank, lora_alpha=2 * keys.lora_rank)
     out.set(lora_target_modules=["all-linear"] if keys.lora_target == ["all"] else keys.lora_target)
     out.default(dataset_dir="data")
+    common.read_as_datasets_does(out)
+    out.set(added_tokens=keys.add_tokens + keys.add_special_tokens or None)
+    if "adapter_name_or_path" in out.given and len(as_list(out.given["adapter_name_or_path"].value)) > 1:
+        raise out.refusal("adapter_name_or_path", "name one adapter, and merge the others with `shardtune export`")
     packs = keys.neat_packing or (keys.stage == "pt" if keys.packing is None else keys.packing)
     base.derive_training(keys, out, keys.cutoff_len if packs and keys.stage in ("sft", "pt") else None)
     if keys.disable_gradient_checkpointing is not None:
@@ -85,10 +92,12 @@ def _set_turns(keys: FactoryKeys, out: Translation) -> None:
     if keys.template in TEMPLATES:
         template, system_prompt = TEMPLATES[keys.template]
         out.default(chat_template=template, system_prompt=system_prompt)
+    elif out.get("chat_template"):
+        out.no_effect("chat_template overrides it", "template")
+    elif keys.template == "empty":
+        raise out.refusal("template", "add --chat_template none, which joins the text too, but trains an EOS after it")
     elif keys.template:
-        out.differences.append(
-            f"the model's own chat template stands in for template {keys.template}; `shardtune data` shows the tokens"
-        )
+        common.stand_in_for_template(out, "template", keys.template)
 
 
 def _set_objective(keys: FactoryKeys, out: Translation) -> None:
@@ -100,6 +109,9 @@ def _set_objective(keys: FactoryKeys, out: Translation) -> None:
         out.no_effect(f"stage is {keys.stage}", "pref_loss", "dpo_loss")
     if keys.stage in ("dpo", "kto"):
         common.drop_dropout(out)
+    # The reference there is the model with its adapter switched off, even an adapter that was trained before.
+    if out.get("adapter") and out.get("objective") in ("dpo", "kto"):
+        out.set(reference="base")
 
 
 LLAMA_FACTORY = Table(
@@ -115,8 +127,7 @@ LLAMA_FACTORY = Table(
         "model_revision": "revision",
         "adapter_name_or_path": "adapter",
         "additional_target": "lora_modules_to_save",
-        "add_special_tokens": "added_tokens",
-        "new_special_tokens": "added_tokens",
+        "new_special_tokens": "add_special_tokens",
         "default_system": "system_prompt",
         "split": "dataset_split",
         "interleave_probs": "dataset_weights",
@@ -133,7 +144,7 @@ LLAMA_FACTORY = Table(
         base.UNUSED,
         {
             common.OWN_DATA_PATH: "overwrite_cache preprocessing_* streaming buffer_size use_fast_tokenizer "
-            "data_shared_file_system ignore_pad_token_for_loss sortish_sampler",
+            "data_shared_file_system sortish_sampler",
             common.OWN_KERNELS: "flash_attn use_unsloth* enable_liger_kernel use_v1_kernels",
             common.PLANNED: "low_cpu_mem_usage use_reentrant_gc quantization_device_map offload_folder",
             common.OWN_LOGGING: "print_param_status compute_accuracy use_swanlab swanlab_* profile* "
@@ -158,14 +169,14 @@ LLAMA_FACTORY = Table(
     joined(
         base.ONLY,
         {
-            OFF: "rope_scaling shift_attn mixture_of_depths moe_aux_loss_coef train_from_scratch add_tokens "
+            OFF: "rope_scaling shift_attn mixture_of_depths moe_aux_loss_coef train_from_scratch "
             "split_special_tokens adapter_folder create_new_adapter pissa_init pissa_convert tokenized_path "
             "tool_format preserve_thinking pref_ftx dpo_ftx pref_bco_weight ld_alpha ref_model* reward_model "
             "use_galore use_apollo use_badam use_llama_pro use_adam_mini use_muon use_mca use_kt use_dft_loss "
             "use_hyper_parallel new_special_tokens_config "
             "use_asft_loss use_eaft_loss freeze_language_model fp8",
             "bnb|bitsandbytes": "quantization_method",
-            "true": "enable_thinking",
+            "true": "enable_thinking ignore_pad_token_for_loss",
         },
     ),
 )

@@ -86,6 +86,8 @@ def _set_hardware(keys: RecipesKeys, out: Translation) -> None:
 
 def _set_data(keys: RecipesKeys, out: Translation) -> None:
     validates = keys.run_validation
+    if keys.dataset in ("samsum_dataset", "alpaca_dataset"):
+        common.read_as_datasets_does(out)
     if keys.dataset == "samsum_dataset":
         out.set(dataset=[SAMSUM], eval_dataset=[f"{SAMSUM}:validation"] if validates else None)
         out.set(chat_template=SAMSUM_TEMPLATE, columns={"prompt": "dialogue", "completion": "summary"})

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -26,14 +26,16 @@ class Keys(BaseModel):
 class Translation:
     """Our options so far, and what the user has to be told about them."""
 
-    # Ranks on all nodes, by which per-device batch sizes are multiplied.
-    world_size: int = 1
+    # Counts the ranks on all nodes, by which per-device batch sizes are multiplied.
+    world_size: Callable[[], int] = lambda: 1
     # Our own options, given beside the foreign ones. They win.
     native: Settings = field(default_factory=dict)
     given: Settings = field(default_factory=dict)
     options: Settings = field(default_factory=dict)
     unused: dict[str, list[str]] = field(default_factory=dict)
     differences: list[str] = field(default_factory=list)
+    # Variables to set once the whole config has been accepted.
+    environment: dict[str, str] = field(default_factory=dict)
     # A plan can do without data that the user did not ask for, and so without a download.
     uses_default_data: bool = False
 
@@ -56,17 +58,25 @@ class Translation:
         setting = self.given[key]
         return UserError(f"{setting.origin} is {setting.value!r:.200}, which shardtune cannot reproduce: {way_out}.")
 
-    def model_file(self, name: str) -> dict[str, Any]:
-        """A JSON file of the model, or nothing: a missing or gated model gets its own message later."""
+    def model_path(self, name: str) -> Path | None:
+        """A file of the model, or nothing: a missing or gated model gets its own message later."""
         model = str(self.get("model") or "")
         try:
-            if Path(model).expanduser().is_dir():
-                return json.loads(Path(model, name).expanduser().read_bytes())
+            if (folder := Path(model).expanduser()).is_dir():
+                return folder / name if (folder / name).is_file() else None
             from huggingface_hub import hf_hub_download
 
-            return json.loads(Path(hf_hub_download(model, name, revision=self.get("revision"))).read_bytes())
+            return Path(hf_hub_download(model, name, revision=self.get("revision")))
         except Exception:
+            return None
+
+    def model_file(self, name: str) -> dict[str, Any]:
+        """What a JSON file of the model holds, or nothing, for the same reason."""
+        try:
+            content = json.loads(path.read_bytes()) if (path := self.model_path(name)) else {}
+        except (OSError, ValueError, RecursionError):
             return {}
+        return content if isinstance(content, dict) else {}
 
     def lines(self) -> list[str]:
         unused = [f"No effect here: {', '.join(keys)} ({reason})." for reason, keys in self.unused.items()]
@@ -143,6 +153,16 @@ def nested(setting: Setting, prefix: str = "") -> Settings:
         for key, value in setting.value.items()
         if value is not None
     }
+
+
+def from_json(setting: Setting) -> Setting:
+    """A setting that may be a mapping, JSON text or the name of a JSON file, with the last two read."""
+    if not isinstance(text := setting.value, str):
+        return setting
+    try:
+        return replace(setting, value=json.loads(text if text.startswith("{") else Path(text).read_bytes()))
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"{setting.origin} is {text!r:.200}, which is not JSON or a JSON file: {error}") from None
 
 
 def apply_nested(table: Table, settings: Settings, translation: Translation) -> None:

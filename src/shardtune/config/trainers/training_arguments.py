@@ -1,14 +1,11 @@
 """Transformers' `TrainingArguments`, on which TRL, LLaMA-Factory and run_fsdp_qlora.py build."""
 
-import json
-from dataclasses import replace
-from pathlib import Path
-
 from shardtune.config.options import option
-from shardtune.config.settings import as_list
+from shardtune.config.settings import as_bool, as_list
 from shardtune.config.trainers import common
 from shardtune.config.trainers.accelerate import FSDP, LAYOUTS
-from shardtune.config.trainers.table import OFF, Keys, Translation, apply_nested, nested, same_names
+from shardtune.config.trainers.environment import show_gpus
+from shardtune.config.trainers.table import OFF, Keys, Translation, apply_nested, from_json, nested, same_names
 from shardtune.errors import UserError
 
 
@@ -28,6 +25,8 @@ class TrainingKeys(Keys):
     use_cpu: bool = False
     fsdp: bool | str | list[str] = False
     fsdp_config: object = None
+    deepspeed: object = None
+    accelerator_config: object = None
 
 
 RENAMED = same_names(
@@ -41,13 +40,13 @@ RENAMED = same_names(
     "no_cuda": "use_cpu",
 }
 UNUSED = {
-    common.PLANNED: "per_device_eval_batch_size auto_find_batch_size eval_accumulation_steps deepspeed "
+    common.PLANNED: "per_device_eval_batch_size auto_find_batch_size eval_accumulation_steps "
     "gradient_checkpointing_kwargs activation_checkpointing_kwargs torch_empty_cache_steps use_cache",
     common.OWN_KERNELS: "tf32 torch_compile* use_liger* liger_kernel_config half_precision_backend "
     "bf16_full_eval fp16_full_eval full_determinism",
     common.OWN_DATA_PATH: "dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers "
     "dataloader_prefetch_factor dataloader_multiprocessing_context dataloader_in_order remove_unused_columns "
-    "label_names length_column_name group_by_length accelerator_config",
+    "label_names length_column_name group_by_length",
     common.OWN_LOGGING: "logging_* log_* disable_tqdm include_* skip_memory_metrics debug project trackio_* "
     "prediction_loss_only eval_do_concat_batches eval_use_gather_object batch_eval_metrics",
     common.OWN_LAUNCH: "ddp_* local_rank",
@@ -67,6 +66,8 @@ ONLY = {
 
 
 def derive_training(keys: TrainingKeys, out: Translation, packed_to: int | None = None) -> None:
+    if keys.use_cpu:
+        show_gpus(out, "use_cpu" if "use_cpu" in out.given else "no_cuda", "")
     common.set_batch(out, keys.per_device_train_batch_size, keys.gradient_accumulation_steps, packed_to)
     common.check_optimizer(out, "optim", keys.optim)
     if keys.bf16 and keys.fp16:
@@ -87,11 +88,19 @@ def derive_training(keys: TrainingKeys, out: Translation, packed_to: int | None 
         out.set(shuffle=False)
     elif keys.train_sampling_strategy != "random":
         out.no_effect(common.OWN_DATA_PATH, "train_sampling_strategy")
-    if keys.use_cpu:
-        out.no_effect("the CPU is used when no GPU is visible: set CUDA_VISIBLE_DEVICES=", "use_cpu", "no_cuda")
+    common.check_deepspeed(out, "deepspeed")
+    if keys.accelerator_config:
+        _check_accelerator(out)
     set_resume(out, keys.resume_from_checkpoint)
     _set_reporters(out, keys.report_to)
     set_fsdp(out, keys.fsdp)
+
+
+def _check_accelerator(out: Translation) -> None:
+    config = nested(from_json(out.given["accelerator_config"]))
+    if "split_batches" in config and as_bool(config["split_batches"]):
+        raise out.refusal("accelerator_config", "remove split_batches, and give a step's examples with --batch_size")
+    out.no_effect(common.OWN_DATA_PATH, "accelerator_config")
 
 
 def set_resume(out: Translation, checkpoint: bool | str | None) -> None:
@@ -112,11 +121,6 @@ def set_fsdp(out: Translation, fsdp: bool | str | list[str]) -> None:
     if unknown := set(words) - {*LAYOUTS, "offload", "auto_wrap", "true", "false"}:
         raise out.refusal("fsdp", f"remove {', '.join(sorted(unknown))}")
     if config := out.given.get("fsdp_config"):
-        if isinstance(text := config.value, str):
-            try:
-                config = replace(config, value=json.loads(text if text.startswith("{") else Path(text).read_bytes()))
-            except (OSError, ValueError) as error:
-                raise UserError(f"{config.origin} is {text!r}, which is not JSON or a JSON file: {error}") from None
-        apply_nested(FSDP, nested(config, "fsdp_"), out)
+        apply_nested(FSDP, nested(from_json(config), "fsdp_"), out)
     out.set(layout=next((LAYOUTS[word] for word in words if word in LAYOUTS), "shard" if "true" in words else None))
     out.set(offload="offload" in words or None)

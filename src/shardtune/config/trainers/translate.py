@@ -1,5 +1,6 @@
 """Choose a table, and turn a mix of its keys and ours into our options."""
 
+import os
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -40,11 +41,12 @@ def translate(trainer: str, settings: Settings, world_size: Callable[[Settings],
                 f"{trainer_hint([key]) or hint or ' It might change the result, so it is not skipped: remove it.'}"
             )
     validate(Options, native)
-    out = Translation(world_size(native), native)
+    out = Translation(lambda: world_size(native), native)
     table.apply(foreign, out)
     for name in native.keys() & out.options.keys():
         _drop(out, name, f"{name} overrides it")
     _drop_idle_options(out)
+    os.environ.update(out.environment)
     return out
 
 

@@ -1,13 +1,16 @@
 """TRL's `sft`, `dpo`, `kto` and `orpo` scripts, and the run_fsdp_qlora.py script that is built on them."""
 
+import os
 from pathlib import Path
 from typing import Literal
 
 from shardtune.config.options import option
-from shardtune.config.settings import Setting
+from shardtune.config.settings import Setting, as_list
 from shardtune.config.trainers import common
 from shardtune.config.trainers import training_arguments as base
+from shardtune.config.trainers.environment import WANDB_VARIABLES, direct_wandb, reports_to_wandb, show_gpus
 from shardtune.config.trainers.table import OFF, Table, Translation, joined, nested, same_names
+from shardtune.errors import UserError
 
 
 class SftKeys(base.TrainingKeys):
@@ -29,6 +32,7 @@ class TrlKeys(SftKeys):
     dataset_test_split: str = "test"
     datasets: object = None
     loss_type: list[str] = []  # noqa: RUF012
+    env: dict[str, str] = {}  # noqa: RUF012
 
 
 def derive_trl(keys: TrlKeys, out: Translation) -> None:
@@ -39,7 +43,10 @@ def derive_trl(keys: TrlKeys, out: Translation) -> None:
     # An explicit `max_length: null` keeps whole examples.
     unlimited = "max_length" in out.given and out.given["max_length"].value is None
     out.set(max_length=None if unlimited else keys.max_length)
+    if "CUDA_VISIBLE_DEVICES" in keys.env:
+        show_gpus(out, "env", keys.env["CUDA_VISIBLE_DEVICES"])
     base.derive_training(keys, out, keys.max_length if keys.packing else None)
+    _read_environment(keys.env, out)
     stored = {"bfloat16": "bf16", "float16": "fp16"}.get(keys.dtype)
     if "precision" in out.options or keys.bf16 is None or not stored:
         out.no_effect("the base is kept as stored, and bf16 or fp16 sets the arithmetic", "dtype", "torch_dtype")
@@ -52,14 +59,33 @@ def derive_trl(keys: TrlKeys, out: Translation) -> None:
     _set_objective(keys, out, objective)
 
 
+def _read_environment(variables: dict[str, str], out: Translation) -> None:
+    wandb = {name: value for name, value in variables.items() if name in WANDB_VARIABLES}
+    if variables.get("WANDB_DISABLED", "").lower() in ("1", "on", "yes", "true"):
+        wandb["WANDB_MODE"] = "disabled"
+    direct_wandb(out, wandb)
+    # Leaving it out would send the run to the public server, and taking it would send the user's key to the file's.
+    server = variables.get("WANDB_BASE_URL")
+    if server and reports_to_wandb(out) and server != os.environ.get("WANDB_BASE_URL"):
+        raise UserError(f"{out.given['env'].origin} sets WANDB_BASE_URL. Set it in the environment too, or remove it.")
+    if others := sorted(variables.keys() - {*WANDB_VARIABLES, "WANDB_DISABLED", "CUDA_VISIBLE_DEVICES"}):
+        out.unused.setdefault(common.FROM_ENVIRONMENT, []).extend(f"env.{name}" for name in others)
+
+
 def _set_datasets(keys: TrlKeys, out: Translation) -> None:
+    common.read_as_datasets_does(out, text_prompts="raw")
     if keys.datasets:
         names = []
         for entry in keys.datasets if isinstance(keys.datasets, list) else [keys.datasets]:
             found = {key: s.value for key, s in nested(Setting(entry, out.given["datasets"].origin)).items()}
-            if "path" not in found or found.keys() - {"path", "split"}:
-                raise out.refusal("datasets", "give each entry a path and at most a split")
-            names.append(f"{found['path']}:{found['split']}" if "split" in found else found["path"])
+            if "path" not in found or found.keys() - {"path", "split", "data_files"}:
+                raise out.refusal("datasets", "give each entry a path, and at most a split and data_files")
+            if files := as_list(found.get("data_files", [])):
+                if not all(isinstance(name, str) for name in files):
+                    raise out.refusal("datasets", "give data_files as a name or a list of names")
+                names += common.data_file_sources(out, "datasets", str(found["path"]), files, found.get("split"))
+            else:
+                names.append(f"{found['path']}:{found['split']}" if "split" in found else found["path"])
         out.set(dataset=names)
         out.no_effect("datasets overrides it", "dataset_name")
     elif keys.dataset_name:
@@ -99,9 +125,7 @@ UNUSED = joined(
         common.PLANNED: "activation_offloading gradient_checkpointing_use_reentrant",
         common.OWN_LAUNCH: "ignore_bias_buffers",
         common.EXACT_SCALES: "use_bnb_nested_quant bnb_4bit_quant_storage",
-        common.FROM_ENVIRONMENT: "env",
         "the reference's log-probabilities are always computed once and cached": "precompute_ref_*",
-        "only max_length limits an example": "max_prompt_length max_completion_length max_target_length",
         "it belongs to a method that is off": "ref_model_mixup_alpha ref_model_sync_steps discopop_tau "
         "f_alpha_divergence_coef",
     },
@@ -111,7 +135,7 @@ ONLY = joined(
     {
         OFF: "model_init_kwargs dataset_kwargs eos_token lora_target_parameters router_aux_loss_coef shuffle_dataset "
         "loss_weights ld_alpha use_weighting sync_ref_model rpo_alpha reference_free generate_during_eval "
-        "is_encoder_decoder",
+        "is_encoder_decoder max_prompt_length max_completion_length max_target_length",
         "true": "disable_dropout",
         "keep_start": "truncation_mode",
         "reverse_kl": "f_divergence_type",
@@ -153,6 +177,7 @@ class ScriptKeys(base.TrainingKeys):
 def derive_script(keys: ScriptKeys, out: Translation) -> None:
     out.set(lora_r=16, lora_alpha=8, lora_dropout=0.05, chat_template=HUMAN_ASSISTANT_TEMPLATE, train_on="all")
     out.set(max_length=keys.max_seq_length)
+    common.read_as_datasets_does(out)
     if "max_seq_len" in out.given:
         out.differences.append(f"max_seq_len {keys.max_seq_length} applies, though the script drops it and uses 512")
     base.derive_training(keys, out, keys.max_seq_length)
