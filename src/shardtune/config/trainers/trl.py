@@ -74,6 +74,8 @@ def _read_environment(variables: dict[str, str], out: Translation) -> None:
 
 def _set_datasets(keys: TrlKeys, out: Translation) -> None:
     common.read_as_datasets_does(out, text_prompts="raw")
+    if "chat_template_path" in out.given:
+        out.differences.append("with chat_template_path, a text prompt and completion go through it too")
     if keys.datasets:
         names = []
         for entry in keys.datasets if isinstance(keys.datasets, list) else [keys.datasets]:
