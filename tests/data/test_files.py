@@ -8,6 +8,7 @@ import pyarrow
 import pytest
 
 from shardtune.data import readers
+from shardtune.data.columns import Layout
 from shardtune.errors import UserError
 from tests.support.chats import chat, prepare, texts, trained
 from tests.support.models import write_rows
@@ -36,6 +37,12 @@ FILES = {
     "titled_like_a_column.csv": ("Conversations,,\n\n" + CSV).encode(),
     "excel.tsv": TABLE.replace("|", "\t").encode("utf-16"),
     "zipped.csv.gz": gzip.compress(CSV.encode()),
+    "zipped.jsonl.zst": pyarrow.compress(LINES.encode(), "zstd", asbytes=True),
+    "frames.jsonl.zst": b"".join(
+        pyarrow.compress(row, "zstd", asbytes=True) for row in LINES.encode().splitlines(True)
+    ),
+    "wrapped.json.gz": gzip.compress(json.dumps({"tags": ["a"], "data": ROWS, "count": 2}).encode("utf-16")),
+    "numbered.csv": b',instruction,input,output\n0,"Caf\xc3\xa9; or, tea?",,NA\n1,Agent,"Say ""it""\ntwice",007\n',
 }
 
 
@@ -58,9 +65,11 @@ def test_files_as_people_save_them(llama, tmp_path, name):
     assert texts(prepare(llama, dataset=write(tmp_path / name, FILES[name]))) == EXPECTED
 
 
-def test_each_line_of_a_text_file_is_a_document(llama, tmp_path):
-    data = prepare(llama, dataset=write(tmp_path / "a.txt", "\ufeffOne.\r\n\r\nTwo."))
-    assert trained(data) == ["One.<|im_end|>", "Two.<|im_end|>"]
+@pytest.mark.parametrize("name", ["a.txt", "a.md"])
+def test_a_text_file_is_one_document_or_one_a_line(llama, tmp_path, name):
+    path = write(tmp_path / name, "\ufeff[ SCENE ]\r\n\r\n\tOne, two.\r\n")
+    assert trained(prepare(llama, dataset=path)) == ["[ SCENE ]\n\n\tOne, two.\n<|im_end|>"]
+    assert names(prepare(llama, dataset=path, text_unit="line")) == ["[ SCENE ]", "\tOne, two."]
 
 
 @pytest.mark.parametrize("kind", ["json", "jsonl", "csv"])
@@ -92,6 +101,121 @@ def test_arrow_adds_no_null_to_a_tool_call(llama, tmp_path, kind):
     ]
 
 
+def test_both_of_arrows_formats(llama, tmp_path):
+    table = pyarrow.Table.from_pylist(ROWS)
+    for name, new in (("a.arrow", pyarrow.ipc.new_stream), ("b.arrow", pyarrow.ipc.new_file)):
+        with new(str(tmp_path / name), table.schema) as writer:
+            writer.write(table)
+    assert texts(prepare(llama, dataset=tmp_path)) == EXPECTED * 2
+
+
+def test_a_text_over_the_limit_on_a_row_loses_nothing(tmp_path):
+    text = ("x" * 999 + "\n") * 20_000
+    rows = [row["text"] for _, row in readers.read_file(write(tmp_path / "a.txt", text), Layout().header_score)]
+    assert len(rows) == 2 and "".join(rows) == text
+
+
+def test_val_size_divides_a_lone_document(llama, tmp_path):
+    data = prepare(llama, dataset=write(tmp_path / "a.txt", "x" * 79), max_length=8, val_size=0.2)
+    assert (len(data.train), len(data.evals["validation"])) == (8, 2)
+
+
+@pytest.mark.parametrize(
+    ("content", "ending"),
+    [
+        (LINES.encode(), "jsonl"),
+        (FILES["array.json"], "jsonl"),
+        (FILES["excel.tsv"], "tsv"),
+        (FILES["plain.csv"], "csv"),
+        (FILES["titled.csv"], "csv"),
+    ],
+    ids=range(5),
+)
+def test_rows_named_as_text_are_refused_with_both_ways_out(llama, tmp_path, content, ending):
+    path = write(tmp_path / "a.txt", content)
+    with pytest.raises(UserError, match=rf"Rename it to 'a\.{ending}' .* or to 'a\.md'"):
+        prepare(llama, dataset=path)
+    assert len(prepare(llama, dataset=path, text_unit="line").train) > 1
+    assert texts(prepare(llama, dataset=write(tmp_path / f"a.{ending}", content))) == EXPECTED
+    assert len(prepare(llama, dataset=write(tmp_path / "a.md", content)).train) == 1
+
+
+def test_a_table_of_unknown_columns_is_not_trained_as_text(llama, tmp_path):
+    with pytest.raises(UserError, match="looks like a table"):
+        prepare(llama, dataset=write(tmp_path / "a.txt", "Frage\tAntwort\nWas?\tDas.\n".encode("utf-16")))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Well, yes.\nNo, then.\n",
+        "def f():\n\treturn 1\n",
+        "| a | b |\n|---|---|\n",
+        "{Title}\nText\n",
+        "Conversations\n\nWe spoke, and left.\n",
+    ],
+)
+def test_prose_is_not_taken_for_rows(llama, tmp_path, text):
+    assert names(prepare(llama, dataset=write(tmp_path / "a.txt", text))) == [text]
+
+
+@pytest.mark.parametrize(("name", "delimiter"), [("a.tsv", "\t"), ("a.csv", ",")])
+def test_a_stray_quote_does_not_join_rows(llama, tmp_path, name, delimiter):
+    table = 'instruction|output\nQuote it|"To be or not\nName a tree|Oak\nSize?|12"\nLast|one\n'.replace("|", delimiter)
+    with pytest.raises(UserError, match=f"{name} line 2: a quote opens a cell of 3 lines"):
+        prepare(llama, dataset=write(tmp_path / name, table))
+    mended = write(tmp_path / name, table.replace('"To be or not', '"""To be or not"'))
+    assert names(prepare(llama, dataset=mended)) == ['"To be or not', "Oak", '12"', "one"]
+
+
+@pytest.mark.parametrize("dialect", ["excel", "excel-tab"])
+@pytest.mark.parametrize("reply", ["if x:\n\treturn 1", "Hi\nfine, thanks\nand you, too", "a\tb\n1\t2", "Pay\n1,000"])
+def test_a_cell_of_several_lines_is_no_stray_quote(llama, tmp_path, dialect, reply):
+    with (tmp_path / "a.csv").open("w", newline="") as file:
+        csv.writer(file, dialect).writerows([["question", "answer"], ["Which?", reply]])
+    assert names(prepare(llama, dataset=tmp_path / "a.csv")) == [reply]
+
+
+def test_numbers_stay_as_typed(llama, tmp_path):
+    typed = ["1.10", "1e3", "0.1234567890123456789012", "2.5", "100"] * 120
+    lines = "".join(f'{{"question": "Which?", "answer": {number}}}\n' for number in typed)
+    assert names(prepare(llama, dataset=write(tmp_path / "a.jsonl", lines))) == typed
+
+
+@pytest.mark.parametrize(("encoding", "reply"), [("cp1252", "Café \u2013 5 €"), ("gbk", "你好亅乗")])
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "question,answer\nWhich?,X\n"),
+        ("a.jsonl", '{"question": "Which?", "answer": "X"}'),
+        ("a.txt", "X"),
+    ],
+    ids=["csv", "json", "text"],
+)
+def test_another_encoding_is_refused_until_it_is_named(llama, tmp_path, name, content, encoding, reply):
+    path = write(tmp_path / name, content.replace("X", reply).encode(encoding))
+    with pytest.raises(UserError, match=f"{name}.* is not UTF-8 text.*--encoding {encoding}"):
+        prepare(llama, dataset=path)
+    marked = write(tmp_path / f"marked-{name}", content.replace("X", reply).encode("utf-8-sig"))
+    assert names(prepare(llama, dataset=[path, marked], encoding=encoding)) == [reply] * 2
+
+
+def test_an_encoding_that_is_unknown_or_hides_the_header(llama, tmp_path):
+    path = write(tmp_path / "a.csv", "问题,回答\na,b\n".encode("gbk"))
+    with pytest.raises(UserError, match="--encoding gbk"):
+        prepare(llama, dataset=path, columns={"prompt": "问题", "completion": "回答"})
+    for name in ("windows", "base64"):
+        with pytest.raises(UserError, match=f"encoding: '{name}' is not known"):
+            prepare(llama, dataset=path, encoding=name)
+
+
+def test_a_wrapped_list_may_be_larger_than_a_row(tmp_path):
+    rows = [{"question": f"{number}?", "answer": "x" * 120} for number in range(130_000)]
+    path = write(tmp_path / "a.json", json.dumps({"version": 1.0, "data": rows, "source": {"name": "a"}}))
+    assert path.stat().st_size > readers.MAX_ROW_CHARACTERS
+    assert [row for _, row in readers.read_file(path, Layout().header_score)] == rows
+
+
 def test_values_of_mixed_types_survive_parquet(llama, tmp_path):
     if not hasattr(datasets, "Json"):
         pytest.skip("this version of datasets has no JSON type")
@@ -118,7 +242,14 @@ def test_values_of_mixed_types_survive_parquet(llama, tmp_path):
         ("a.csv", "Kind,Body\ntext,a\ntext,b\n", "keys are 'Kind', 'Body'"),
         ("a.jsonl.gz", FILES["zipped.jsonl.gz"][:-20], "a.jsonl.gz: cannot be read"),
         ("a.parquet", "text", "a.parquet: cannot be read"),
-        ("a.xlsx", "text", "cannot tell the format"),
+        ("a.xlsx", "text", "a.xlsx: cannot be read as a workbook"),
+        ("a.jsonl.zst", FILES["zipped.jsonl.zst"][:-20], "a.jsonl.zst: cannot be read"),
+        ("a.jsonl.zst", "text", "a.jsonl.zst: cannot be read"),
+        ("a.arrow", "text", "a.arrow: cannot be read"),
+        ("a.zip", "text", "cannot tell the format"),
+        ("a.json", json.dumps({"train": ROWS, "test": ROWS}), "several lists of rows: 'train', 'test'"),
+        ("a.json", json.dumps({"system": "Be brief.", "data": ROWS}), "'system' is outside the rows of 'data'"),
+        ("a.json", json.dumps({"data": ROWS})[:-1], "ends before its closing"),
         ("a.json", "[]", "has no rows"),
     ],
     ids=lambda value: str(value)[:12],
@@ -206,7 +337,7 @@ def test_names_from_dataset_info(llama, tmp_path):
         ("sharegpt_fastchat_dummy.json", 500, {}),
         ("sharegpt_glaive_toolcall_en.json", 300, {}),
         ("truthfulqa.csv", 790, {"columns": {"prompt": "Question", "completion": "Best Answer"}}),
-        ("wiki_demo.txt", 30, {}),
+        ("wiki_demo.txt", 30, {"text_unit": "line"}),
     ],
 )
 def test_public_files_lose_no_row(llama, shared_data, name, rows, options):

@@ -18,10 +18,12 @@ from shardtune.console import notice
 from shardtune.data.build import Builder
 from shardtune.data.columns import named_columns
 from shardtune.data.encode import Encoder
+from shardtune.data.readers import BINARY_KINDS, file_kind
 from shardtune.data.sources import Source, find_source, rows_source
 from shardtune.data.store import Examples, hash_file, open_store, stored_entries
 from shardtune.data.tokenizer import (
     TOKENIZER_FILES,
+    as_trained,
     load_tokenizer,
     model_folder,
     stop_tokens,
@@ -49,6 +51,7 @@ _SHAPING_OPTIONS = {
     "encoding",
     "text_unit",
     "text_prompts",
+    "other_columns",
 }
 
 
@@ -138,7 +141,7 @@ def prepare_data(
         evals=evals,
         max_length=longest if limit == _NO_LIMIT else limit,
         **_described(summaries),
-        _load_tokenizer=tokenizer,
+        _load_tokenizer=cache(lambda: as_trained(tokenizer(), summaries[0])),
     )
 
 
@@ -219,7 +222,11 @@ def _check_options(options: Options, sources: list[Source], eval_sources: list[S
         )
     if options.dataset_config and all(source.table is None for source in sources + eval_sources):
         raise UserError(f"dataset_config: {options.dataset_config!r} applies to hub data sets, and none is given.")
-    if options.dataset_split != "train" and all(Path(source.name).is_file() for source in sources):
+    kinds = {file_kind(path) for source in sources + eval_sources for path in source.files}
+    if options.encoding and kinds <= set(BINARY_KINDS):
+        notice(f"encoding: {options.encoding!r} has no effect, since no JSON, CSV or text file is read.")
+    are_files = all(Path(source.name).is_file() for source in sources)
+    if options.dataset_split != "train" and are_files and "workbook" not in kinds:
         notice(f"dataset_split: {options.dataset_split!r} has no effect, since a single file has no splits.")
     if options.train_on == "all" and options.objective != "sft":
         raise UserError(
@@ -289,12 +296,16 @@ def _report(name: str, summary: dict[str, Any], examples: int, options: Options,
 
 def _set_aside(examples: Examples, options: Options) -> tuple[Examples, Examples]:
     """The rows that `datasets.train_test_split` picks with this seed. A row's examples stay together."""
-    rows = np.unique(examples.rows)
+    units = examples.rows
+    if len(np.unique(units)) == 1:
+        # A lone document, such as a book, can only be divided by its pieces.
+        units = np.arange(len(examples))
+    rows = np.unique(units)
     count = math.ceil(options.val_size * len(rows)) if options.val_size < 1 else int(options.val_size)
     if count >= len(rows) or (options.val_size > 1 and options.val_size % 1):
         raise UserError(
             f"val_size: {options.val_size:g} must be a share or a whole number that leaves some of the "
             f"{len(rows):,} rows to train on."
         )
-    held_out = np.isin(examples.rows, rows[np.random.default_rng(options.seed).permutation(len(rows))[:count]])
+    held_out = np.isin(units, rows[np.random.default_rng(options.seed).permutation(len(rows))[:count]])
     return examples.where(~held_out), examples.where(held_out)

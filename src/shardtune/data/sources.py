@@ -3,28 +3,30 @@
 import difflib
 import glob
 import json
+import os
 import pickle
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import xxhash
 
 from shardtune.config.options import Options
-from shardtune.config.run_file import LEDGER
-from shardtune.console import notice
 from shardtune.data.columns import Layout, named_columns
+from shardtune.data.folders import folder_files, glob_files, pick_split
 from shardtune.data.readers import arrow_rows, file_kind, read_file
+from shardtune.data.reading import Reading
 from shardtune.data.store import hash_file
 from shardtune.data.tokenizer import tokenizer_folder
 from shardtune.errors import UserError
 
 _REGISTRY = "dataset_info.json"
-_NOT_DATA = {_REGISTRY, "dataset_infos.json", "readme.txt", "license.txt", "requirements.txt"}
-_SPLIT_IN_NAME = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
+_HUB_FILES = re.compile(r"hf://datasets/(?P<name>[^/@]+/[^/@]+)(@(?P<revision>[^/]+))?(/(?P<files>.+))?")
 _TAG_ROLES = {"user": "user", "assistant": "assistant", "system": "system"}
 _TAG_ROLES |= {"observation": "tool", "function": "function_call"}
 
@@ -38,6 +40,9 @@ class Source:
     limit: int | None
     files: list[Path] = field(default_factory=list)
     table: Any = None
+    reading: Reading = field(default_factory=Reading)
+    # The size and the seed of a random sample of the rows, to which `limit` then applies.
+    sample: tuple[int, int] | None = None
 
     def identity(self) -> list[Any]:
         """Changes whenever the rows do."""
@@ -49,16 +54,30 @@ class Source:
             content = digest.hexdigest()
         elif self.table is not None:
             content = self.table._fingerprint
-        return [content, repr(self.layout), self.limit]
+        return [content, repr(self.layout), self.limit, repr(self.reading), self.sample]
 
     def rows(self) -> Iterator[tuple[str, Any]]:
         """Each row that is not blank, with its file and its place in it."""
-        return islice(((place, row) for place, row in self._all_rows() if not _is_blank(row)), self.limit)
+        return self._sampled_rows(*self.sample) if self.sample else islice(self._filled_rows(), self.limit)
+
+    def _sampled_rows(self, size: int, seed: int) -> Iterator[tuple[str, Any]]:
+        """LLaMA-Factory's `num_samples`: the rows in a random order, and then random repeats if they are too few."""
+        if not (total := sum(1 for _ in self._filled_rows())):
+            return
+        size, generator = min(size, self.limit or size), np.random.default_rng(seed)
+        order = generator.permutation(total)[:size].tolist()
+        wanted = set(order)
+        chosen = {number: row for number, row in enumerate(self._filled_rows()) if number in wanted}
+        yield from (chosen[number] for number in order)
+        yield from (chosen[int(generator.integers(total))] for _ in range(size - total))
+
+    def _filled_rows(self) -> Iterator[tuple[str, Any]]:
+        return ((place, row) for place, row in self._all_rows() if not _is_blank(row))
 
     def _all_rows(self) -> Iterator[tuple[str, Any]]:
         for path in self.files:
-            name = str(path)
-            yield from ((f"{name} {place}", row) for place, row in read_file(path, self.layout.header_score))
+            name, rows = str(path), read_file(path, self.layout.header_score, self.reading)
+            yield from ((f"{name} {place}", row) for place, row in rows)
         if isinstance(self.table, list):
             yield from ((f"{self.name} row {number}", row) for number, row in enumerate(self.table, 1))
         elif self.table is not None:
@@ -81,35 +100,44 @@ def rows_source(name: str, rows: Any, options: Options) -> Source:
     return Source(name, Layout(named_columns(options.columns)), options.max_samples, table=table)
 
 
-def find_source(name: str, options: Options, evaluation: bool = False) -> Source:
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
     try:
-        return _find_source(name, options, evaluation)
+        yield
     except (OSError, RuntimeError) as error:  # pathlib raises the second for an unknown ~user.
         raise UserError(f"dataset: {name!r} cannot be opened: {error}") from error
 
 
+def find_source(name: str, options: Options, evaluation: bool = False) -> Source:
+    with _naming(name):
+        return _find_source(name, options, evaluation)
+
+
 def _find_source(name: str, options: Options, evaluation: bool) -> Source:
-    source = Source(name, Layout(named_columns(options.columns)), options.max_samples)
-    folder = Path(options.dataset_dir or "data").expanduser()
+    reading = Reading(options.encoding, options.text_unit)
+    source = Source(name, Layout(named_columns(options.columns)), options.max_samples, reading=reading)
+    folder = _registry_folder(options)
     if options.dataset_dir and not folder.is_dir():
         raise UserError(f"dataset_dir: {options.dataset_dir!r} is not a folder.")
-    exists = Path(name).expanduser().exists()
-    registry = _read_registry(folder / _REGISTRY) if options.dataset_dir or not exists else {}
+    registry = _registry_for(name, options)
     if name in registry:
         return _registered(source, registry[name], folder, options)
-    location, colon, split = name.rpartition(":")
-    if exists or not colon or not re.fullmatch(r"[\w.+\[\]:%-]+", split):
-        location, split = name, ""
-    if match := re.fullmatch(r"(.+):(\w+\[.*\])", name):
-        location, split = match.groups()
+    location, split = _location_and_split(name)
+    if hub := _HUB_FILES.fullmatch(location):
+        splits = [split or ("train" if hub["files"] else options.dataset_split)]
+        table = _load_hub(
+            hub["name"], options.dataset_config, splits, data_files=hub["files"], revision=hub["revision"]
+        )
+        return replace(source, table=table)
     defaults = ["validation", "test", options.dataset_split] if evaluation else [options.dataset_split]
     splits = [split] if split else defaults
-    for path in [Path(location).expanduser(), *([folder / location] if options.dataset_dir else [])]:
-        if found := _local(source, path, splits):
-            # `datasets` calls a single file's only split "train".
-            if split not in ("", "train") and path.is_file():
-                raise UserError(f"dataset: {name!r} names a split, but {path} is a single file. Leave out ':{split}'.")
-            return found
+    if path := _local_path(location, options):
+        if split and file_kind(path) == "workbook":
+            source = replace(source, reading=replace(reading, sheet=split))
+        # `datasets` calls a single file's only split "train".
+        elif split not in ("", "train") and path.is_file():
+            raise UserError(f"dataset: {name!r} names a split, but {path} is a single file. Leave out ':{split}'.")
+        return _local(source, path, splits)
     if file_kind(Path(location)) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", location):
         neighbours = map(str, Path(name).parent.glob("*"))
         similar = difflib.get_close_matches(name, [*registry, *neighbours], 1)
@@ -120,76 +148,87 @@ def _find_source(name: str, options: Options, evaluation: bool) -> Source:
     return replace(source, table=_load_hub(location, options.dataset_config, splits))
 
 
-def _local(source: Source, path: Path, splits: list[str]) -> Source | None:
+def with_absolute_data(options: Options) -> Options:
+    """The options, with data sets named so that they mean the same from any folder."""
+    updates: dict[str, Any] = {}
+
+    def absolute(name: str) -> str:
+        if name in _registry_for(name, options):
+            updates["dataset_dir"] = os.path.abspath(_registry_folder(options))  # noqa: PTH100
+            return name
+        location, _ = _location_and_split(name)
+        path = None if _HUB_FILES.fullmatch(location) else _local_path(location, options)
+        if path is None:
+            return name
+        here = Path.cwd() if path.exists() else glob.escape(str(Path.cwd()))
+        return os.path.normpath(Path(here, path)) + name.removeprefix(location)
+
+    for option in ("dataset", "eval_dataset"):
+        for name in getattr(options, option):
+            with _naming(name):
+                updates.setdefault(option, []).append(absolute(name))
+    return options.model_copy(update=updates)
+
+
+def _location_and_split(name: str) -> tuple[str, str]:
+    """`NAME:SPLIT`, where the split may be a slice such as `train[:10%]`, or a workbook's sheet."""
+    if not Path(name).expanduser().exists():
+        for pattern in (r"(?i)(.+\.xls[xm]):([^:/]+)", r"(.+):(\w+\[.*\])", r"(.+):([\w.+\[\]%-]+)"):
+            if match := re.fullmatch(pattern, name):
+                return match[1], match[2]
+    return name, ""
+
+
+def _local_path(location: str, options: Options) -> Path | None:
+    """The file, folder or glob that is meant: one from here, or else one from `dataset_dir`."""
+    paths = [Path(location).expanduser(), *([_registry_folder(options) / location] if options.dataset_dir else [])]
+    return next(filter(_is_local, paths), None)
+
+
+def _is_local(path: Path) -> bool:
+    return path.exists() or bool(glob_files(path))
+
+
+def _local(source: Source, path: Path, splits: list[str]) -> Source:
     if (path / "dataset_dict.json").is_file() or ((path / "state.json").is_file() and any(path.glob("*.arrow"))):
         from datasets import load_from_disk
 
         try:
-            return replace(source, table=_pick_split(load_from_disk(str(path)), source.name, splits))
+            return replace(source, table=pick_split(load_from_disk(str(path)), source.name, splits))
         except (OSError, ValueError, KeyError) as error:
             raise UserError(f"dataset: {path} cannot be loaded: {error}") from error
     if path.is_dir():
-        return replace(source, files=_folder_files(path, splits))
-    if path.exists() and not path.is_file():
+        files = folder_files(path, splits, source.reading.text_unit)
+    elif path.exists() and not path.is_file():
         raise UserError(f"dataset: {path} is not a regular file. Save its content to one.")
-    names = [str(path)] if path.is_file() else sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207
-    files = [Path(name) for name in names if Path(name).is_file() and not _is_output(Path(name), path)]
-    return replace(source, files=files) if files else None
+    else:
+        files = [path] if path.is_file() else glob_files(path)
+    # Other files are the same for every split, and so share their tokens.
+    if any(file_kind(file) == "workbook" for file in files):
+        source = replace(source, reading=replace(source.reading, splits=tuple(splits)))
+    return replace(source, files=files)
 
 
-def _is_output(path: Path, searched: Path) -> bool:
-    """Whether the search has strayed into a run's `output_dir`, whose files would become data on a resume."""
-    below = [folder for folder in path.parents if not searched.is_relative_to(folder)]
-    return any((folder / LEDGER).exists() for folder in below)
-
-
-def _folder_files(folder: Path, splits: list[str]) -> list[Path]:
-    """The folder's data files. If their names divide them into splits, those of the split asked for."""
-    words = {}
-    for path in sorted(folder.rglob("*")):
-        relative = path.relative_to(folder)
-        hidden = any(part.startswith((".", "~$", "__")) for part in relative.parts)
-        is_data = path.is_file() and file_kind(path) and path.name.lower() not in _NOT_DATA
-        if is_data and not hidden and not _is_output(path, folder):
-            words[path] = _SPLIT_IN_NAME.search(relative.as_posix().lower())
-    if not words:
-        raise UserError(f"dataset: the folder {folder} holds no JSON, CSV, TSV, Parquet or text file.")
-    names_train = any(word and word[1] == "train" for word in words.values())
-    by_split: dict[str, list[Path]] = {}
-    for path, word in words.items():
-        # Beside no training split, gsm8k_test.jsonl is just a file's name, while test.jsonl is still held out.
-        if word and (names_train or splits != ["train"] or word.string[word.start() - 1 : word.start()] in ("", "/")):
-            split = word[1] if word[1] in ("train", "test") else "validation"
-        else:
-            split = "other" if names_train else "train"
-        by_split.setdefault(split, []).append(path)
-    files = list(words) if len(by_split) == 1 and "train" in splits else _pick_split(by_split, str(folder), splits)
-    if others := [path.name for path in sorted(words.keys() - set(files))]:
-        notice(f"{folder}: left out, as not of this split: {', '.join(others[:5])}{', ...' * (len(others) > 5)}")
-    return files
-
-
-def _pick_split(splits: Any, name: str, wanted: list[str]) -> Any:
-    if not isinstance(splits, dict):
-        return splits
-    for split in wanted:
-        if split in splits:
-            return splits[split]
-    raise UserError(
-        f"dataset: {name} has no split {wanted[0]!r}. It has {', '.join(splits)}: write NAME:SPLIT or --dataset_split."
-    )
-
-
-def _load_hub(name: str, config: str | None, splits: list[str], folder: str | None = None) -> Any:
+def _load_hub(name: str, config: str | None, splits: list[str], **which: str | None) -> Any:
     from datasets import load_dataset
 
     try:
-        loaded = load_dataset(name, config, data_dir=folder, split=splits[0] if len(splits) == 1 else None)
+        loaded = load_dataset(name, config, split=splits[0] if len(splits) == 1 else None, **which)
     except Exception as error:  # The hub's client raises those of its HTTP library too.
         raise UserError(
             f"dataset: {name!r} is not a local path, and could not be loaded from the hub: {error}"
         ) from error
-    return _pick_split(loaded, name, splits)
+    return pick_split(loaded, name, splits)
+
+
+def _registry_folder(options: Options) -> Path:
+    return Path(options.dataset_dir or "data").expanduser()
+
+
+def _registry_for(name: str, options: Options) -> dict[str, Any]:
+    """Without `dataset_dir`, a path that exists is not looked up."""
+    is_path = not options.dataset_dir and Path(name).expanduser().exists()
+    return {} if is_path else _read_registry(_registry_folder(options) / _REGISTRY)
 
 
 def _read_registry(path: Path) -> dict[str, Any]:
@@ -220,17 +259,20 @@ def _registered(source: Source, entry: Any, folder: Path, options: Options) -> S
         raise UserError(f"{where} must be an object, with `columns` and `tags` as objects and its names as text.")
     if options.objective in ("dpo", "orpo") and not entry.get("ranking"):
         raise UserError(f'{where} lacks "ranking": true, which objective {options.objective} needs.')
-    limit = min(filter(None, [source.limit, entry.get("num_samples")]), default=None)
-    source = replace(source, layout=_registered_layout(entry, source.layout.columns), limit=limit)
+    if entry.get("num_samples", 1) < 1:
+        raise UserError(f"{where} has num_samples {entry['num_samples']}. Give at least 1, or remove it.")
+    sample = (entry["num_samples"], options.seed) if "num_samples" in entry else None
+    source = replace(source, layout=_registered_layout(entry, source.layout.columns), sample=sample)
     splits = [entry.get("split", "train")]
     if "hf_hub_url" in entry:
-        return replace(source, table=_load_hub(entry["hf_hub_url"], entry.get("subset"), splits, entry.get("folder")))
+        table = _load_hub(entry["hf_hub_url"], entry.get("subset"), splits, data_dir=entry.get("folder"))
+        return replace(source, table=table)
     if "file_name" not in entry:
         raise UserError(f"{where} has no `file_name` or `hf_hub_url`. Scripts and other hubs are not supported.")
-    found = _local(source, folder / entry["file_name"], splits)
-    if found is None:
-        raise UserError(f"{where} names the file {folder / entry['file_name']}, which does not exist.")
-    return found
+    path = folder / entry["file_name"]
+    if not _is_local(path):
+        raise UserError(f"{where} names the file {path}, which does not exist.")
+    return _local(source, path, splits)
 
 
 def fetch_data(options: Options) -> None:
