@@ -27,7 +27,7 @@ def test_replies_are_those_of_the_quantized_base_with_the_adapter(llama, tmp_pat
         messages.append({"role": "user", "content": turn})
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
         output = model.generate(**prompt, max_new_tokens=12, do_sample=False)[0, prompt["input_ids"].shape[1] :]
-        messages.append({"role": "assistant", "content": tokenizer.decode(output, skip_special_tokens=True)})
+        messages.append({"role": "assistant", "content": tokenizer.decode(output).removesuffix(tokenizer.eos_token)})
         replies.append(printable(messages[-1]["content"]) + "\n")
     assert run_cli("chat", run, "--prompt", "Hello", "--max_new_tokens", 12).stdout == replies[0]
     assert run_ranks(1, type_into_chat, run, "Hello\n\nAnd then?\n") == ["".join(replies)]

@@ -1,12 +1,7 @@
 """The GGUF export, as Transformers and a real llama.cpp read it."""
 
-import contextlib
 import json
-import shutil
-import subprocess
-import time
 from pathlib import Path
-from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 import torch
@@ -15,10 +10,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaTokenizer, Pr
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from shardtune.errors import UserError
-from tests.support.commands import free_port, run_cli, train
+from tests.support.commands import run_cli, train
 from tests.support.models import CHAT_TEMPLATE, tiny_model, token_rows, write_rows
 from tests.support.reference import load_peft, mean_loss
 from tests.support.runs import IDS, export, logits, peft_run
+from tests.support.servers import llama_cpp_prompt, llama_server, needs_llama_cpp
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -32,44 +28,6 @@ MODELS = {
     "qwen2": {"tie_word_embeddings": True, "vocab_size": 320},
     "qwen3": {"rope_parameters": YARN},
 }
-needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-server"), reason="llama.cpp is not on PATH")
-
-
-@contextlib.contextmanager
-def llama_server(path):
-    """A function that posts to a llama.cpp server of our own."""
-    port, opener = free_port(), build_opener(ProxyHandler({}))
-
-    def post(route, **body):
-        request = Request(f"http://127.0.0.1:{port}/{route}", json.dumps(body).encode())
-        with opener.open(request, timeout=120) as response:
-            return json.load(response)
-
-    command = [
-        "llama-server",
-        "-m",
-        path,
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
-        "-c",
-        "512",
-        "-t",
-        "1",
-        "--jinja",
-    ]
-    with path.with_suffix(".log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
-        try:
-            while True:
-                assert server.poll() is None, path.with_suffix(".log").read_text()
-                with contextlib.suppress(OSError):
-                    post("tokenize", content="")
-                    break
-                time.sleep(0.05)
-            yield post
-        finally:
-            server.kill()
 
 
 @needs_llama_cpp
@@ -119,8 +77,8 @@ def test_llama_cpp_gives_the_trained_prompt_tokens(kind, tmp_path):
     with llama_server(export(peft_run(base, tmp_path / "run"), tmp_path / "model.gguf", format="gguf")) as post:
         for text in [*texts, "Unseen: ¿qué?"]:
             messages = [{"role": "user", "content": text}]
-            found = post("tokenize", content=post("apply-template", messages=messages)["prompt"], add_special=True)
-            assert found["tokens"] == tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+            found = llama_cpp_prompt(post, messages=messages)
+            assert found == tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
 
 
 @needs_llama_cpp
@@ -135,8 +93,7 @@ def test_llama_cpp_repeats_a_tuned_smollm2_on_the_demos_prompts(tmp_path):
         for prompt in (EXAMPLES / "demo_prompts.txt").read_text().splitlines():
             messages = [{"role": "user", "content": prompt}]
             inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-            text = post("apply-template", messages=messages)["prompt"]
-            assert post("tokenize", content=text, add_special=True)["tokens"] == inputs["input_ids"][0].tolist()
+            assert llama_cpp_prompt(post, messages=messages) == inputs["input_ids"][0].tolist()
             start = inputs["input_ids"][0].tolist()
             output = post("completion", prompt=start, temperature=0, n_predict=32, return_tokens=True)["tokens"]
             with torch.no_grad():
@@ -158,16 +115,14 @@ def test_transformers_reads_the_file_with_the_reported_loss(family, scheme, tmp_
     assert exported == pytest.approx(trained, rel=2e-3)
 
 
-def test_the_modelfile_has_the_trained_template_and_replaces_no_other(llama, tmp_path):
+def test_the_modelfile_replaces_no_other(llama, tmp_path):
     run = peft_run(llama, tmp_path / "run", {"system_prompt": "Be brief."})
     (tmp_path / "Modelfile").write_text("mine")
     export(run, tmp_path / "tuned.gguf", format="gguf")
     assert (tmp_path / "Modelfile").read_text() == "mine"
     text = (tmp_path / "tuned.Modelfile").read_text()
-    assert text.startswith(
-        'FROM ./tuned.gguf\nTEMPLATE """{{ if .System }}<|im_start|>system\n{{ .System }}<|im_end|>\n'
-    )
-    assert text.endswith('<|im_start|>assistant\n"""\nSYSTEM """Be brief."""\nPARAMETER stop "<|im_end|>"\n')
+    assert "\nFROM ./tuned.gguf\n" in text
+    assert text.endswith('"""\nSYSTEM """Be brief."""\nPARAMETER stop "<|im_end|>"\n')
 
 
 def test_another_family_is_refused(tmp_path):

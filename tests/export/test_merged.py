@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from shardtune.errors import RunError, UserError
 from tests.support.commands import run_cli, train
-from tests.support.models import tiny_model, token_rows, write_rows
+from tests.support.models import tiny_model, write_rows
 from tests.support.quantized import quantized_model
 from tests.support.reference import load_peft, mean_loss
 from tests.support.runs import export, logits, peft_run
@@ -62,16 +62,6 @@ def test_the_base_is_the_decoded_or_the_original_one(base, run, llama, tmp_path)
     torch.testing.assert_close(logits(merged), logits(load_peft(llama, run, base == "trained")), rtol=0, atol=1e-4)
 
 
-def test_a_bf16_base_keeps_its_type_and_the_trained_values(tmp_path):
-    base = tiny_model(tmp_path / "base", dtype=torch.bfloat16)
-    run = peft_run(base, tmp_path / "run", {"quantization": "nf4"})
-    merged = export(run, tmp_path / "merged")
-    assert AutoModelForCausalLM.from_pretrained(merged).dtype == torch.bfloat16
-    found = AutoModelForCausalLM.from_pretrained(merged, dtype=torch.float32).state_dict()
-    expected = load_peft(base, run, nf4=True).merge_and_unload().state_dict()
-    torch.testing.assert_close(found, expected, rtol=2**-11, atol=1e-6)
-
-
 def test_the_original_of_a_quantized_checkpoint_must_be_named(tmp_path):
     quantized, dense = quantized_model(tmp_path, "awq")
     run = peft_run(dense, tmp_path / "run")
@@ -102,17 +92,6 @@ def test_new_tokens_template_and_stop_tokens_come_out_as_trained(tune, tmp_path)
         assert model.config.tie_word_embeddings
 
 
-def test_check_reports_both_losses(llama, tmp_path):
-    rows = token_rows(6)
-    options = {"quantization": "nf4", "dataset": [str(write_rows(tmp_path / "rows.jsonl", rows))]}
-    run = peft_run(llama, tmp_path / "run", options)
-    output = run_cli("export", run, "--to", tmp_path / "merged", "--check", "--base", "original").stdout
-    losses = [float(line.split()[2]) for line in output.splitlines()]
-    assert losses == pytest.approx(
-        [mean_loss(load_peft(llama, run, nf4), rows).item() for nf4 in (True, False)], abs=1e-4
-    )
-
-
 def test_nothing_is_replaced(run, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     for target in (tmp_path, tmp_path / "notes.txt", run):
@@ -127,6 +106,12 @@ def test_an_empty_folder_is_filled_and_a_killed_exports_draft_removed(run, tmp_p
     names = {path.name for path in export(run, tmp_path).iterdir()}
     assert {"config.json", "model.safetensors", "tokenizer.json"} <= names
     assert not any(name.startswith(".") or name.endswith(".partial") for name in names)
+
+
+def test_the_draft_of_a_killed_export_to_another_name_is_removed(run, tmp_path):
+    (tmp_path / ".shardtune-export-other/files").mkdir(parents=True)
+    export(run, tmp_path / "merged")
+    assert [path.name for path in tmp_path.iterdir()] == ["merged"]
 
 
 @pytest.mark.parametrize("format", ["merged", "gguf"])

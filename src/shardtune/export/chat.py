@@ -5,13 +5,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from jinja2 import TemplateError
-from transformers import GenerationConfig, TextStreamer
+from transformers import GenerationConfig, PreTrainedTokenizerBase, TextStreamer
 
 from shardtune.config.export_options import ChatOptions
 from shardtune.console import notice, printable
+from shardtune.data.messages import BadRow, Message
+from shardtune.data.tokenizer import has_raw_template
 from shardtune.errors import UserError
+from shardtune.export.prompts import Prompts
 from shardtune.export.result import result_options, stop_token_ids
+from shardtune.export.run_tokenizer import run_tokenizer
 from shardtune.model.frozen import Frozen
 from shardtune.model.prepare import DTYPES, load_model
 from shardtune.model.source import ModelSource
@@ -25,7 +28,18 @@ _PLANNED_PROMPT = 2048
 
 
 class _Terminal(TextStreamer):
+    """Shows all of a reply but its stop token. Any other special token may be what was trained, such as a label."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, stop_ids: list[int]) -> None:
+        super().__init__(tokenizer, skip_prompt=True)
+        self._stop_ids, self.reply = stop_ids, ""
+
+    def put(self, value: torch.Tensor) -> None:
+        if self.next_tokens_are_prompt or value.item() not in self._stop_ids:
+            super().put(value)
+
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        self.reply += text
         print(printable(text), end="\n" if stream_end else "", flush=True)
 
 
@@ -40,34 +54,31 @@ def chat_with_run(run_dir: Path, options: ChatOptions) -> None:
     plan = plan_run(run, source, None, ranks, training=False)
     model = load_model(run, source, plan.placement, ranks).eval()
     _decode_if_it_fits(model, plan, DTYPES[run.precision])
-    tokenizer = model.shardtune.tokenizer
+    tokenizer = run_tokenizer(run_dir, run, source.revision)
     stop_ids = stop_token_ids(run_dir, tokenizer.eos_token_id)
     sampling = {"do_sample": True, "temperature": options.temperature, "top_k": 0} if options.temperature else {}
     settings = GenerationConfig(
         max_new_tokens=options.max_new_tokens, eos_token_id=stop_ids, pad_token_id=next(iter(stop_ids), 0), **sampling
     )
-    system_prompt = run.system_prompt if options.system_prompt is None else options.system_prompt
-    messages = [{"role": "system", "content": system_prompt}] if system_prompt else []
+    prompts = Prompts(tokenizer, run.system_prompt if options.system_prompt is None else options.system_prompt)
+    messages: list[Message] = []
     for turn in _typed_turns() if options.prompt is None else [options.prompt]:
-        messages.append({"role": "user", "content": turn})
+        # A raw prompt was trained by itself, with no conversation before it.
+        messages = [*([] if has_raw_template(tokenizer) else messages), {"role": "user", "content": turn}]
         try:
-            prompt = tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, return_tensors="pt", return_dict=True
-            )
-        except TemplateError as error:
-            raise UserError(f"the run's chat template refuses this conversation: {error}") from None
-        length = prompt["input_ids"].shape[1]
+            prompt = tokenizer.encode(prompts.text(messages), add_special_tokens=False)
+        except BadRow as error:
+            raise UserError(f"{error}.") from None
+        if not (length := len(prompt)):
+            raise UserError("the prompt is empty. Give --prompt some text.")
         settings.max_new_tokens = min(options.max_new_tokens, (source.context_length or 2**31) - length)
         if settings.max_new_tokens < 1:
             raise UserError(
                 f"the conversation has {length:,} tokens, and the model's context is {source.context_length:,}."
             )
-        ids = prompt["input_ids"].to(ranks.device)
-        streamer = _Terminal(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        output = model.generate(ids, attention_mask=torch.ones_like(ids), generation_config=settings, streamer=streamer)
-        messages.append(
-            {"role": "assistant", "content": tokenizer.decode(output[0, length:], skip_special_tokens=True)}
-        )
+        ids, terminal = torch.tensor([prompt], device=ranks.device), _Terminal(tokenizer, stop_ids)
+        model.generate(ids, attention_mask=torch.ones_like(ids), generation_config=settings, streamer=terminal)
+        messages.append({"role": "assistant", "content": terminal.reply})
 
 
 def _decode_if_it_fits(model: torch.nn.Module, plan: Plan, dtype: torch.dtype) -> None:

@@ -1,7 +1,6 @@
 """`shardtune export`: a run's result as one model."""
 
 import functools
-import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -13,16 +12,22 @@ from transformers import PreTrainedTokenizerBase
 from shardtune.config.export_options import ExportOptions
 from shardtune.config.options import Options
 from shardtune.console import notice
-from shardtune.data.tokenizer import load_tokenizer
 from shardtune.errors import UserError
-from shardtune.export.check import check_options, report_losses
+from shardtune.export.check import prepare_check
 from shardtune.export.compressed import CompressedWriter
-from shardtune.export.destination import drafting, require_free
+from shardtune.export.destination import drafting, require_free, scratch_folder
 from shardtune.export.merge import FullCheckpoint, TrainedModel
+from shardtune.export.modelfile import modelfile
 from shardtune.export.progress import tracked
+from shardtune.export.prompts import Prompts
 from shardtune.export.result import result_options, stop_token_ids
+from shardtune.export.rounding import TooLargeError
+from shardtune.export.run_tokenizer import run_tokenizer
+from shardtune.export.served_template import with_served_template
+from shardtune.export.tokenizer_files import save_tokenizer
 from shardtune.export.writer import ModelWriter
 from shardtune.model.adapter import whole_tensors
+from shardtune.model.base_check import check_base
 from shardtune.model.choice import choose_tuning
 from shardtune.model.new_tokens import with_new_tokens
 from shardtune.model.prepare import DTYPES
@@ -34,6 +39,7 @@ _SCHEMES = {
     "compressed-tensors": ("int4", "int8", "fp8"),
     "gguf": ("fp16", "bf16", "q8_0"),
 }
+_GGUF_FILE = "model.gguf"
 
 
 def export_run(run_dir: Path, options: ExportOptions) -> None:
@@ -50,32 +56,40 @@ def export_run(run_dir: Path, options: ExportOptions) -> None:
         from shardtune.export.gguf_model import check_architecture
 
         check_architecture(source.config)
-    checked = check_options(run, options)
-    tokenizer = load_tokenizer(run, source.revision)
+    check = prepare_check(run, source, options)
+    if run.adapter and source.name == run.model:
+        check_base(run.adapter, source)
+    tokenizer = run_tokenizer(run_dir, run, source.revision)
     stop_ids = stop_token_ids(run_dir, tokenizer.eos_token_id)
     model = _trained_model(run, source, tokenizer)
-    save = functools.partial(_save_folder, model, tokenizer, stop_ids)
+    prompts = Prompts(tokenizer, run.system_prompt)
+    served = with_served_template(prompts)
+    save = functools.partial(_save_folder, model, served, stop_ids)
     with drafting(target, is_folder) as draft:
         if options.format == "gguf":
-            _save_gguf(model, tokenizer, stop_ids, run, scheme, draft, None if is_folder else target)
-        elif options.format == "merged":
-            # Rounding the sum to bf16 can move the loss by 0.4%. fp16 has three more bits in the same bytes.
-            finer = model.merged_names() if scheme == "bf16" and not options.scheme else []
-            save(ModelWriter(source, draft), DTYPES[scheme], model.pieces, dict.fromkeys(finer, torch.float16))
-        else:
+            _save_gguf(model, prompts, served, stop_ids, run, scheme, draft, None if is_folder else target)
+        elif options.format == "compressed-tensors":
             save(CompressedWriter(source, draft, scheme), source.dtype, model.pieces)
+        else:
+            try:
+                save(ModelWriter(source, draft), DTYPES[scheme], model.pieces)
+            except TooLargeError as error:
+                raise UserError(f"{error} Use --scheme fp32.") from None
+            if tokenizer.vocab_size:
+                (draft / "Modelfile").write_text(modelfile(".", prompts, stop_ids).text, "utf-8")
     notice(f"Wrote {target} ({options.format}, {scheme}).")
-    if checked and options.format == "gguf":
-        from shardtune.export.gguf_model import stored_values
+    if not check:
+        return
+    is_lossy = scheme not in DTYPES or options.base == "original"
+    with scratch_folder(target) as scratch:
+        if options.format == "gguf":
+            from shardtune.export.gguf_model import WrittenTensors
 
-        # What the file decodes to is evaluated as an ordinary model.
-        with tempfile.TemporaryDirectory(prefix="shardtune-check-", dir=target.parent) as folder:
-            values = functools.partial(stored_values, model, scheme=scheme)
-            vectors = {name: torch.float32 for name in model.names if len(model.shape(name)) == 1}
-            save(ModelWriter(source, Path(folder)), DTYPES.get(scheme, torch.float16), values, vectors)
-            report_losses(checked, Path(folder))
-    elif checked:
-        report_losses(checked, target)
+            # What the file decodes to is evaluated as an ordinary model.
+            written = WrittenTensors(model, target / _GGUF_FILE if is_folder else target)
+            dtypes = {name: written.dtype(name) for name in model.names}
+            save(ModelWriter(source, scratch), source.dtype, written.pieces, dtypes)
+        check.score(scratch if options.format == "gguf" else target, scratch, is_lossy)
 
 
 def _base(run: Options, options: ExportOptions) -> ModelSource:
@@ -126,12 +140,13 @@ def _save_folder(
         is_kept = not stored.is_floating_point or (len(shape) < 2 and stored.itemsize > model.source.dtype.itemsize)
         writer.add(name, shape, stored if is_kept else (exceptions or {}).get(name, dtype), pieces(name))
     writer.close(dtype, stop_ids, **model.config_changes)
-    tokenizer.save_pretrained(writer.folder)
+    save_tokenizer(tokenizer, writer.folder, model.source)
 
 
 def _save_gguf(
     model: TrainedModel,
-    tokenizer: PreTrainedTokenizerBase,
+    prompts: Prompts,
+    served: PreTrainedTokenizerBase,
     stop_ids: list[int],
     run: Options,
     scheme: str,
@@ -139,12 +154,17 @@ def _save_gguf(
     file: Path | None,
 ) -> None:
     from shardtune.export.gguf_model import write_gguf
-    from shardtune.export.gguf_tokenizer import adds_bos
-    from shardtune.export.modelfile import modelfile
+    from shardtune.export.gguf_tokenizer import Vocabulary
 
-    name, recipe = file.name if file else "model.gguf", "Modelfile"
-    if file and file.with_name(recipe).exists():
-        recipe = f"{file.stem}.Modelfile"
-        require_free(file.with_name(recipe), may_be_empty_folder=False)
-    (draft / recipe).write_text(modelfile(name, tokenizer, adds_bos(tokenizer), stop_ids, run.system_prompt), "utf-8")
-    write_gguf(model, tokenizer, stop_ids, draft / name, scheme)
+    name, recipe_name = file.name if file else _GGUF_FILE, "Modelfile"
+    if file and file.with_name(recipe_name).exists():
+        recipe_name = f"{file.stem}.Modelfile"
+        require_free(file.with_name(recipe_name), may_be_empty_folder=False)
+    trained_ids = {*model.trained_token_ids, *served.convert_tokens_to_ids(run.added_tokens)}
+    write_gguf(model, Vocabulary(prompts, served.chat_template, stop_ids, trained_ids), draft / name, scheme)
+    recipe = modelfile(f"./{name}", prompts, stop_ids)
+    (draft / recipe_name).write_text(recipe.text, "utf-8")
+    if recipe.limits:
+        notice(
+            f"A Modelfile cannot give Ollama the trained prompt for: {'; '.join(recipe.limits)}. Use llama.cpp there."
+        )

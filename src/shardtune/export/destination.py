@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -24,6 +24,14 @@ def require_free(path: Path, may_be_empty_folder: bool = True) -> None:
 @contextmanager
 def drafting(target: Path, is_folder: bool) -> Iterator[Path]:
     """A folder to write in. It becomes `target`, or its files move to `target`'s side if that is a file."""
+    with scratch_folder(target) as files:
+        yield files
+        _publish(files, target, is_folder)
+
+
+@contextmanager
+def scratch_folder(target: Path, option: str = "--to") -> Iterator[Path]:
+    """An empty folder on `target`'s disk. If this process is killed, the next export to that place removes it."""
     # An empty folder may be a mount point, which nothing can be renamed onto.
     draft = target / _DRAFT if target.is_dir() else target.with_name(f"{_DRAFT}-{target.name}")
     files = draft / "files"
@@ -32,19 +40,19 @@ def drafting(target: Path, is_folder: bool) -> Iterator[Path]:
         lock = FileLock(draft / _LOCK, blocking=False)
         lock.acquire()
     except Timeout:
-        raise UserError(f"--to: another export is writing {target}.") from None
+        raise UserError(f"{option}: another export is writing {target}.") from None
     except OSError as error:
-        raise UserError(f"--to: cannot write {target}: {error.strerror}.") from None
+        raise UserError(f"{option}: cannot write {target}: {error.strerror}.") from None
     try:
         for left_by_a_killed_export in filter(Path.is_dir, draft.iterdir()):
             shutil.rmtree(left_by_a_killed_export)
+        _remove_abandoned(draft.parent)
         files.mkdir()
         yield files
-        _publish(files, target, is_folder)
     except Exception as error:
-        # The tokenizers library is written in Rust, and its errors are not OSError.
+        # tokenizers and safetensors are written in Rust, and their errors are not OSError.
         if isinstance(error, OSError) or "(os error " in str(error):
-            raise RunError(f"cannot write {target}: {error}. Make room on the disk, or export elsewhere.") from None
+            raise RunError(f"cannot write {target}: {error}. Make room on the disk, or write elsewhere.") from None
         raise
     finally:
         shutil.rmtree(files, ignore_errors=True)
@@ -52,10 +60,21 @@ def drafting(target: Path, is_folder: bool) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _publish(files: Path, target: Path, is_folder: bool) -> None:
-    for path in filter(Path.is_file, files.rglob("*")):
+def sync_files(folder: Path) -> None:
+    for path in filter(Path.is_file, folder.rglob("*")):
         with path.open("rb") as file:
             os.fsync(file.fileno())
+
+
+def _remove_abandoned(parent: Path) -> None:
+    """An export makes `files` only while it holds the lock, so one that is starting is left alone."""
+    for files in parent.glob(f"{_DRAFT}-*/files"):
+        with suppress(OSError), FileLock(files.with_name(_LOCK), blocking=False):
+            shutil.rmtree(files.parent)
+
+
+def _publish(files: Path, target: Path, is_folder: bool) -> None:
+    sync_files(files)
     require_free(target, is_folder)
     if is_folder and not target.is_dir():
         files.rename(target)

@@ -9,12 +9,15 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Kind
 from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig
 
+from shardtune.console import notice
 from shardtune.errors import UserError
-from shardtune.export.gguf_tokenizer import add_tokenizer
+from shardtune.export.gguf_tokenizer import Vocabulary, add_tokenizer
 from shardtune.export.merge import TrainedModel
 from shardtune.export.progress import tracked
+from shardtune.export.rounding import TooLargeError, rounded
+from shardtune.export.writer import row_ranges
 
 _ARCHITECTURES = {
     "llama": gguf.MODEL_ARCH.LLAMA,
@@ -26,6 +29,7 @@ _KINDS = {"bf16": Kind.BF16, "fp16": Kind.F16, "q8_0": Kind.Q8_0}
 # What llama.cpp assumes.
 _YARN = {"attention_factor": None, "mscale_all_dim": None, "beta_fast": 32, "beta_slow": 1, "truncate": True}
 _FLOAT_TYPES = {Kind.F32: torch.float32, Kind.F16: torch.float16, Kind.BF16: torch.bfloat16}
+_FP16_MAX = torch.finfo(torch.float16).max
 
 
 def check_architecture(config: PreTrainedConfig) -> None:
@@ -45,23 +49,49 @@ def check_architecture(config: PreTrainedConfig) -> None:
     raise UserError(f"--format gguf {reason}. Export it as merged, and try llama.cpp's convert_hf_to_gguf.py on that.")
 
 
-def write_gguf(
-    model: TrainedModel, tokenizer: PreTrainedTokenizerBase, stop_ids: list[int], path: Path, scheme: str
-) -> None:
+def write_gguf(model: TrainedModel, vocabulary: Vocabulary, path: Path, scheme: str) -> None:
+    kinds = {name: _kind(model.shape(name), scheme) for name in model.names}
+    try:
+        _write(model, vocabulary, path, scheme, kinds)
+    except TooLargeError as error:
+        # The header lists every tensor's type, so the file has to start again.
+        notice(f"{error} Such tensors are stored as fp32.")
+        large = [name for name in model.names if any(piece.abs().max() > _FP16_MAX for piece in model.pieces(name))]
+        _write(model, vocabulary, path, scheme, kinds | dict.fromkeys(large, Kind.F32))
+
+
+class WrittenTensors:
+    """The tensors of a finished file, under Transformers' names and in its order."""
+
+    def __init__(self, model: TrainedModel, path: Path) -> None:
+        self._config = model.source.config
+        stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+        self._tensors = {name: stored[key] for name, key in _keys(model).items()}
+
+    def dtype(self, name: str) -> torch.dtype:
+        return _FLOAT_TYPES.get(self._tensors[name].tensor_type, torch.float32)
+
+    def pieces(self, name: str) -> Iterator[Tensor]:
+        tensor = self._tensors[name]
+        data = tensor.data
+        if _is_interleaved(self._config, name):
+            data = data.reshape(-1, _head_size(self._config) // 2, 2, *data.shape[1:]).swapaxes(1, 2)
+            data = data.reshape(tensor.data.shape)
+        for start, stop in row_ranges(len(data), data[0].size):
+            yield torch.tensor(gguf.dequantize(data[start:stop], tensor.tensor_type))
+
+
+def _write(model: TrainedModel, vocabulary: Vocabulary, path: Path, scheme: str, kinds: dict[str, Kind]) -> None:
     config = model.source.config
-    architecture = _ARCHITECTURES[config.model_type]
-    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
+    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[_ARCHITECTURES[config.model_type]])
     writer.add_name(Path(model.source.name).name)
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{_KINDS[scheme].name}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_sizes(writer, config, model.vocab_size)
-    add_tokenizer(writer, tokenizer, model.vocab_size, stop_ids)
-    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
-    for name in model.names:
-        kind, key = _kind(model.shape(name), scheme), names.get_name(name, (".weight", ".bias"))
-        assert key, f"GGUF has no name for {name}"
-        shape = gguf.quant_shape_to_byte_shape(model.shape(name), kind)
-        writer.add_tensor_info(key, shape, np.dtype(np.uint8), math.prod(shape), kind)
+    add_tokenizer(writer, vocabulary, model.vocab_size)
+    for name, key in _keys(model).items():
+        shape = gguf.quant_shape_to_byte_shape(model.shape(name), kinds[name])
+        writer.add_tensor_info(key, shape, np.dtype(np.uint8), math.prod(shape), kinds[name])
     factors = _llama3_factors(model)
     if factors is not None:
         writer.add_tensor_info("rope_freqs.weight", factors.shape, factors.dtype, factors.nbytes)
@@ -70,9 +100,8 @@ def write_gguf(
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         for name in tracked(model):
-            data = _encoded(model, name, scheme)
-            if architecture == gguf.MODEL_ARCH.LLAMA and (".q_proj." in name or ".k_proj." in name):
-                # llama.cpp rotates neighbouring pairs of a head's outputs, and Transformers its two halves.
+            data = _encoded(model, name, kinds[name])
+            if _is_interleaved(config, name):
                 data = data.reshape(-1, 2, _head_size(config) // 2, data.shape[1]).swapaxes(1, 2).ravel()
             writer.write_tensor_data(data)
         if factors is not None:
@@ -81,11 +110,18 @@ def write_gguf(
         writer.close()
 
 
-def stored_values(model: TrainedModel, name: str, scheme: str) -> Iterator[Tensor]:
-    """A tensor's pieces as they come back out of the file."""
-    kind = _kind(model.shape(name), scheme)
-    for piece in model.pieces(name):
-        yield torch.from_numpy(gguf.dequantize(_encode(piece, kind), kind))
+def _keys(model: TrainedModel) -> dict[str, str]:
+    """GGUF's name for each tensor."""
+    config = model.source.config
+    names = gguf.get_tensor_name_map(_ARCHITECTURES[config.model_type], config.num_hidden_layers)
+    keys = {name: names.get_name(name, (".weight", ".bias")) or "" for name in model.names}
+    assert all(keys.values()), f"GGUF has no name for {min(keys, key=keys.__getitem__)}"
+    return keys
+
+
+def _is_interleaved(config: PreTrainedConfig, name: str) -> bool:
+    """llama.cpp's Llama rotates neighbouring pairs of a head's outputs, and Transformers its two halves."""
+    return _ARCHITECTURES[config.model_type] == gguf.MODEL_ARCH.LLAMA and (".q_proj." in name or ".k_proj." in name)
 
 
 def _kind(shape: tuple[int, ...], scheme: str) -> Kind:
@@ -94,21 +130,20 @@ def _kind(shape: tuple[int, ...], scheme: str) -> Kind:
     return Kind.F16 if scheme == "q8_0" and shape[1] % 32 else _KINDS[scheme]
 
 
-def _encode(values: Tensor, kind: Kind) -> np.ndarray:
-    if kind == Kind.Q8_0:
-        return gguf.quantize(values.float().numpy(), kind)
-    return values.to(_FLOAT_TYPES[kind]).contiguous().view(torch.uint8).numpy()
-
-
-def _encoded(model: TrainedModel, name: str, scheme: str) -> np.ndarray:
+def _encoded(model: TrainedModel, name: str, kind: Kind) -> np.ndarray:
     """The bytes of each row."""
     shape = model.shape(name)
-    kind = _kind(shape, scheme)
     data, end = np.empty(math.prod(gguf.quant_shape_to_byte_shape(shape, kind)), np.uint8), 0
-    for piece in model.pieces(name):
-        encoded = _encode(piece, kind).ravel()
-        data[end : end + len(encoded)] = encoded
-        end += len(encoded)
+    # The base does not lie on Q8_0's levels, so there the nearest level favours neither it nor the update.
+    for piece in rounded(model.pieces(name), _FLOAT_TYPES.get(kind, torch.float32), name):
+        if kind != Kind.Q8_0:
+            encoded = piece.contiguous().view(torch.uint8).numpy()
+        elif piece.abs().max() > 127 * _FP16_MAX:
+            raise TooLargeError(f"{name} holds {piece.abs().max():g}, which is too large for q8_0.")
+        else:
+            encoded = gguf.quantize(piece.numpy(), kind)
+        data[end : end + encoded.size] = encoded.ravel()
+        end += encoded.size
     return data.reshape(shape[0], -1)
 
 

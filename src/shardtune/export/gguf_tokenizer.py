@@ -2,13 +2,14 @@
 
 import json
 import re
+from dataclasses import dataclass
 from typing import Any
 
 from gguf import GGUFWriter, TokenType
-from transformers import PreTrainedTokenizerBase
 
-from shardtune.data.tokenizer import leading_ids
+from shardtune.data.template import USER
 from shardtune.errors import UserError
+from shardtune.export.prompts import Prompts
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -24,12 +25,18 @@ _PRE_TOKENIZERS = {
 }
 
 
-def adds_bos(tokenizer: PreTrainedTokenizerBase) -> bool:
-    """Whether the server should start a prompt with the BOS: only if the trained conversations did."""
-    return tokenizer.bos_token_id in leading_ids(tokenizer) and _prompt(tokenizer).startswith(tokenizer.bos_token)
+@dataclass(frozen=True)
+class Vocabulary:
+    prompts: Prompts
+    templates: str | dict[str, str]
+    stop_ids: list[int]
+    # Tokens that the run added or trained. Servers hide special tokens, and must show these.
+    trained_ids: set[int]
 
 
-def add_tokenizer(writer: GGUFWriter, tokenizer: PreTrainedTokenizerBase, size: int, stop_ids: list[int]) -> None:
+def add_tokenizer(writer: GGUFWriter, vocabulary: Vocabulary, size: int) -> None:
+    prompts, stop_ids = vocabulary.prompts, vocabulary.stop_ids
+    tokenizer = prompts.tokenizer
     if not tokenizer.is_fast:
         raise _unsupported("has no tokenizer.json")
     description = json.loads(tokenizer.backend_tokenizer.to_str())
@@ -41,7 +48,8 @@ def add_tokenizer(writer: GGUFWriter, tokenizer: PreTrainedTokenizerBase, size: 
     types = [TokenType.NORMAL if index in by_id else TokenType.UNUSED for index in range(size)]
     for added in description["added_tokens"]:
         if added["id"] < size:
-            types[added["id"]] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
+            is_hidden = added["id"] in stop_ids or (added["special"] and added["id"] not in vocabulary.trained_ids)
+            types[added["id"]] = TokenType.CONTROL if is_hidden else TokenType.USER_DEFINED
     merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
     if model.get("byte_fallback"):
         writer.add_tokenizer_model("llama")
@@ -49,7 +57,7 @@ def add_tokenizer(writer: GGUFWriter, tokenizer: PreTrainedTokenizerBase, size: 
         # SentencePiece merges the pair whose result scores highest.
         scores = {"".join(pair): -float(rank) for rank, pair in reversed(list(enumerate(merges)))}
         writer.add_token_scores([scores.get(token, -float(len(merges))) for token in tokens])
-        writer.add_add_space_prefix(_adds_space(tokenizer))
+        writer.add_add_space_prefix(_adds_space(prompts))
         types = [
             TokenType.BYTE if re.fullmatch("<0x..>", token) else kind for token, kind in zip(tokens, types, strict=True)
         ]
@@ -71,18 +79,18 @@ def add_tokenizer(writer: GGUFWriter, tokenizer: PreTrainedTokenizerBase, size: 
     for add, index in special.items():
         if index is not None and index < size:
             add(index)
-    writer.add_add_bos_token(adds_bos(tokenizer))
+    writer.add_add_bos_token(prompts.adds_bos)
     writer.add_add_eos_token(False)
-    writer.add_chat_template(tokenizer.get_chat_template())
+    if isinstance(templates := vocabulary.templates, dict):
+        writer.add_chat_template([{"name": name, "template": text} for name, text in templates.items()])
+    else:
+        writer.add_chat_template(templates)
 
 
-def _prompt(tokenizer: PreTrainedTokenizerBase) -> str:
-    return str(tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False))
-
-
-def _adds_space(tokenizer: PreTrainedTokenizerBase) -> bool:
+def _adds_space(prompts: Prompts) -> bool:
     """Whether the first text of a conversation gets SentencePiece's leading space."""
-    opening = next((token for token in tokenizer.get_added_vocab() if _prompt(tokenizer).startswith(token)), "")
+    tokenizer, prompt = prompts.tokenizer, prompts.try_text([USER])
+    opening = next((token for token in tokenizer.get_added_vocab() if prompt.startswith(token)), "")
     return any(token.startswith("▁") for token in tokenizer.tokenize(opening + "a"))
 
 

@@ -66,10 +66,10 @@ class TrainedModel:
         changes: dict[str, Any] = {"tie_word_embeddings": False} if is_untied else {}
         return changes | ({"vocab_size": self.vocab_size} if self._tuning.vocab_size else {})
 
-    def merged_names(self) -> list[str]:
-        """The matrices whose values are computed, and so are not exact in the base's type."""
-        matrices = (self.checkpoint.matrices.get(name) for name in self.names)
-        return [matrix.name for matrix in matrices if matrix and self._needs_decoding(matrix)]
+    @property
+    def trained_token_ids(self) -> set[int]:
+        """The tokens whose own rows were trained."""
+        return {token for tokens in self._tuning.trainable_token_indices.values() for token in tokens}
 
     def shape(self, name: str) -> tuple[int, ...]:
         shape = self.checkpoint.shape(name)

@@ -1,50 +1,42 @@
-"""An Ollama Modelfile. Ollama's templates are Go, so the text between turns is read off the Jinja template's output."""
+"""An Ollama Modelfile that gives the trained prompts, and says where it cannot."""
 
-import json
-import re
+from dataclasses import dataclass, replace
 
-from jinja2 import TemplateError
-from transformers import PreTrainedTokenizerBase
+from shardtune.export.go_template import go_template
+from shardtune.export.prompts import Prompts
+from shardtune.export.turn_format import learn_format
 
-from shardtune.errors import UserError
-
-_CONTENT = "CONTENTMARK"
-
-
-def modelfile(
-    filename: str, tokenizer: PreTrainedTokenizerBase, adds_bos: bool, stop_ids: list[int], system_prompt: str | None
-) -> str:
-    def around(*roles: str) -> list[str]:
-        messages = [{"role": role, "content": _CONTENT} for role in roles]
-        text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-        parts = (text.removeprefix(tokenizer.bos_token) if adds_bos else text).split(_CONTENT)
-        if len(parts) != len(roles) + 1:
-            raise TemplateError("it drops or repeats a turn")
-        return [_literal(part) for part in parts]
-
-    try:
-        opening, before_reply, before_user, generation_prompt = around("user", "assistant", "user")
-    except TemplateError as error:
-        raise UserError(f"--format gguf: the chat template cannot be written for Ollama ({error}).") from None
-    try:
-        before_system, after_system, _ = around("system", "user")
-    except TemplateError:
-        before_system, after_system = opening, "\n\n"
-    template = (
-        "{{ if .System }}" + before_system + "{{ .System }}" + after_system + "{{ else }}" + opening + "{{ end }}"
-        "{{ $first := true }}{{ range .Messages }}"
-        '{{ if eq .Role "user" }}{{ if not $first }}' + before_user + "{{ end }}{{ $first = false }}{{ .Content }}"
-        '{{ else if eq .Role "assistant" }}' + before_reply + "{{ .Content }}{{ end }}"
-        "{{ end }}" + generation_prompt
-    )
-    if system_prompt and '"""' in system_prompt + '"':
-        raise UserError('--format gguf: a Modelfile cannot hold the three quotes (""") of this run\'s system_prompt.')
-    lines = [f'FROM "./{filename}"' if " " in filename else f"FROM ./{filename}", f'TEMPLATE """{template}"""']
-    lines += [f'SYSTEM """{system_prompt}"""'] if system_prompt else []
-    lines += [f'PARAMETER stop "{token}"' for token in tokenizer.convert_ids_to_tokens(stop_ids) if token]
-    return "\n".join(lines) + "\n"
+# Ollama parses a request's tools into maps and fixed fields before any template sees them.
+_TOOL_FIELDS = (
+    "tools whose parameters or arguments are not in alphabetical order, or whose schemas have other keys than "
+    "anyOf, type, items, enum, description, properties and required, in that order"
+)
 
 
-def _literal(text: str) -> str:
-    """Text that could open an action or close the Modelfile's quotes goes in a Go string."""
-    return "{{ " + json.dumps(text, ensure_ascii=False) + " }}" if re.search(r'[{"]', text) else text
+@dataclass(frozen=True)
+class Modelfile:
+    text: str
+    # The prompts, of kinds that the run may have trained, that Ollama will write differently.
+    limits: list[str]
+
+
+def modelfile(model: str, prompts: Prompts, stop_ids: list[int]) -> Modelfile:
+    """`model` is the path of the weights, from the Modelfile's folder."""
+    tokenizer, system_prompt = prompts.tokenizer, prompts.system_prompt or ""
+    learned = learn_format(Prompts(tokenizer, None))
+    if prompts.adds_bos:
+        bos = tokenizer.bos_token
+        texts = {
+            seam: text.removeprefix(bos) if seam.previous == "start" else text for seam, text in learned.texts.items()
+        }
+        learned = replace(learned, texts=texts)
+    tool_limits = learned.tool_limits + [_TOOL_FIELDS] * learned.has_tools
+    lines = [f"# Ollama's prompt is not the trained one for {limit}." for limit in learned.limits + tool_limits]
+    lines.append(f'FROM "{model}"' if " " in model else f"FROM {model}")
+    # What SYSTEM cannot hold is the template's default instead.
+    is_held = '"""' not in system_prompt + '"' * 2 and system_prompt.replace("\n", "").isprintable()
+    lines.append(f'TEMPLATE """{go_template(learned, "" if is_held else system_prompt)}"""')
+    lines += [f'SYSTEM """{system_prompt}"""'] if system_prompt and is_held else []
+    stops = tokenizer.convert_ids_to_tokens(stop_ids)
+    lines += [f'PARAMETER stop "{token}"' for token in stops if token and token.isprintable()]
+    return Modelfile("\n".join(lines) + "\n", learned.limits + tool_limits * prompts.used_tools)

@@ -2,7 +2,8 @@
 
 import json
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from shardtune.errors import UserError
+from shardtune.export.destination import scratch_folder, sync_files
+from shardtune.export.tokenizer_files import VOCABULARY_FILES, save_tokenizer
 from shardtune.export.writer import save_full_model, write_generation_config
 from shardtune.model.adapter import (
     CONFIG_FILE,
@@ -25,29 +28,114 @@ from shardtune.model.adapter import (
 from shardtune.model.prepare import Prepared
 from shardtune.parallel.shard import gathered, reshard
 
+_ADAPTER_FILES = (CONFIG_FILE, WEIGHTS_FILE, "adapter_model.bin")
+_MODEL_FILES = ("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json", "pytorch_model*.bin*")
+# What an earlier save may have left, and a later one need not write.
+_TOKENIZER_FILES = (
+    *VOCABULARY_FILES,
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*"),
+)
+
 
 def save_trained(model: PreTrainedModel, folder: str | Path) -> None:
-    """Save a model that `load_model` returned. Every rank must call this."""
+    """Save a model that `load_model` returned, in place of any earlier save. Every rank must call this."""
     prepared = getattr(model, "shardtune", None)
     if not isinstance(prepared, Prepared):
         raise UserError("this model did not come from shardtune.load().")
-    save_prepared(prepared, Path(folder))
+    folder = Path(folder).expanduser().absolute()
+    with _failing_together(prepared):
+        if prepared.ranks.is_first:
+            _require_replaceable(prepared, folder)
+    tensors = _saved_tensors(prepared)
+    with _failing_together(prepared, tensors):
+        if prepared.ranks.is_first:
+            with scratch_folder(folder, "save") as draft:
+                _write(prepared, tensors, draft, ())
+                _replace_save(draft, folder, prepared.tuning.full)
+
+
+def route_save_pretrained(model: PreTrainedModel, save: Callable[[PreTrainedModel, str | Path], None]) -> None:
+    """Make `model.save_pretrained` call `save`. Transformers' own would write this rank's shards, under our names."""
+
+    def save_pretrained(save_directory: str | Path, safe_serialization: bool = True, **others: Any) -> None:
+        if refused := [*others, *["safe_serialization"] * (not safe_serialization)]:
+            raise UserError(f"save_pretrained takes no {refused[0]} here. Call shardtune.save(model, folder).")
+        save(model, save_directory)
+
+    model.save_pretrained = save_pretrained
 
 
 def save_prepared(prepared: Prepared, folder: Path, stop_token_ids: Sequence[int] = ()) -> None:
-    reshard(prepared.root)
-    tensors = chain(_trained_tensors(prepared), () if prepared.tuning.full else _frozen_tensors(prepared))
+    """Write into a new or empty folder."""
+    tensors = _saved_tensors(prepared)
     if prepared.ranks.is_first:
         folder.mkdir(parents=True, exist_ok=True)
-        if prepared.tuning.full:
-            save_full_model(prepared.source, join_slabs(tensors), folder, prepared.tuning.vocab_size, stop_token_ids)
-        else:
-            _write_adapter(prepared, tensors, folder)
-            write_generation_config(prepared.source, folder, stop_token_ids)
-        prepared.tokenizer.save_pretrained(folder)
+        _write(prepared, tensors, folder, stop_token_ids)
     # The other ranks only take part in the gathers.
     deque(tensors, maxlen=0)
     prepared.ranks.gather(None)
+
+
+@contextmanager
+def _failing_together(prepared: Prepared, gathers: Iterable[object] = ()) -> Iterator[None]:
+    """Finish the gathers that the other ranks are waiting in, then raise any rank's error on all of them."""
+    failure = None
+    try:
+        yield
+    except UserError as error:
+        failure = error
+    deque(gathers, maxlen=0)
+    if failures := [error for error in prepared.ranks.gather(failure) if error]:
+        raise failures[0]
+
+
+def _require_replaceable(prepared: Prepared, folder: Path) -> None:
+    if not folder.exists():
+        return
+    other_kind = _ADAPTER_FILES if prepared.tuning.full else _MODEL_FILES
+    if not folder.is_dir():
+        reason = "is a file"
+    elif folder.samefile(prepared.source.files.folder):
+        reason = "holds the base of this model"
+    elif (folder / "run.yaml").exists():
+        reason = "belongs to a run, whose run.yaml would no longer describe it"
+    elif found := _matching(folder, other_kind):
+        reason = f"holds {found[0].name}, which would be loaded with or in place of this model"
+    else:
+        return
+    raise UserError(f"save: {folder} {reason}. Choose another folder.")
+
+
+def _replace_save(draft: Path, folder: Path, is_full: bool) -> None:
+    """Nothing loads a folder without its config. That goes first and comes back last, so no mixture ever loads."""
+    sync_files(draft)
+    config = "config.json" if is_full else CONFIG_FILE
+    for path in _matching(folder, (config, *(_MODEL_FILES if is_full else _ADAPTER_FILES), *_TOKENIZER_FILES)):
+        path.unlink(missing_ok=True)
+    for path in sorted(filter(Path.is_file, draft.rglob("*")), key=lambda path: path.name == config):
+        final = folder / path.relative_to(draft)
+        final.parent.mkdir(exist_ok=True)
+        path.replace(final)
+
+
+def _matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    return [path for pattern in patterns for path in folder.glob(pattern)]
+
+
+def _saved_tensors(prepared: Prepared) -> Iterator[tuple[str, Tensor]]:
+    """Each is gathered when it is asked for, so every rank must ask for all."""
+    reshard(prepared.root)
+    return chain(_trained_tensors(prepared), () if prepared.tuning.full else _frozen_tensors(prepared))
+
+
+def _write(prepared: Prepared, tensors: Iterator[tuple[str, Tensor]], folder: Path, stop_ids: Sequence[int]) -> None:
+    if prepared.tuning.full:
+        save_full_model(prepared.source, join_slabs(tensors), folder, prepared.tuning.vocab_size, stop_ids)
+    else:
+        _write_adapter(prepared, tensors, folder)
+        write_generation_config(prepared.source, folder, stop_ids)
+    save_tokenizer(prepared.tokenizer, folder, prepared.source)
 
 
 def write_adapter_config(config: dict[str, Any], folder: Path) -> None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
+from shardtune.export.rounding import rounded
 from shardtune.export.safetensors_stream import SafetensorsStream
 from shardtune.model.source import SIDE_FILES, ModelSource
 from shardtune.quant.lazy import LazyMatrix
@@ -40,7 +41,9 @@ class ModelWriter:
         """`pieces` hold the tensor's elements in order."""
         origin = self.checkpoint.origins.get(name)
         if origin and origin.converted_with:
-            self._waiting[name] = torch.cat([piece.to("cpu", dtype).flatten() for piece in pieces]).view(tuple(shape))
+            self._waiting[name] = torch.cat([piece.flatten() for piece in rounded(pieces, dtype, name)]).view(
+                tuple(shape)
+            )
             if self._waiting.keys() >= set(origin.converted_with):
                 group = {name: self._waiting.pop(name) for name in origin.converted_with}
                 for key, tensor in revert_weight_conversion(self.checkpoint.skeleton, group).items():
@@ -62,7 +65,7 @@ class ModelWriter:
         self, name: str, key: str, shape: Sequence[int], dtype: torch.dtype, pieces: Iterable[Tensor]
     ) -> None:
         """Write one of the stored tensors that make up `name`."""
-        self.stream.add_pieces(key, shape, dtype, pieces)
+        self.stream.add_pieces(key, shape, dtype, rounded(pieces, dtype, key))
 
     def close(self, dtype: torch.dtype, stop_token_ids: Iterable[int] = (), **changes: Any) -> None:
         """Copy what was not trained, such as a vision tower, and write the configs. `changes` are config fields."""
