@@ -112,7 +112,7 @@ def test_an_implicit_text_prompt_is_the_one_that_trl_finds(llama):
     explicit = extract_prompt(row)
     expected = [f"{explicit[side]}<|im_end|>" for side in ("chosen", "rejected")]
     assert trained(prepare(llama, [row], objective="dpo")) == expected
-    assert trained(prepare(llama, [explicit], objective="dpo")) == expected
+    assert trained(prepare(llama, [explicit], objective="dpo", text_prompts="raw")) == expected
 
 
 def test_kto_labels(llama):
@@ -185,8 +185,8 @@ def test_a_worked_solution_is_preferred_to_its_answer(llama, capsys):
     ("row", "options", "said"),
     [
         (chat("a", "b", system="Be brief.") | {"system": "Be kind."}, {}, "only the turn is used"),
-        (chat("a", "b", label="False"), {}, "false label"),
-        ({"question": "a", "reasoning": "Hm.", "answer": "b"}, {}, "column 'reasoning'"),
+        ({"question": "a", "reasoning": "Hm.", "answer": "b"}, {"other_columns": "unused"}, "column 'reasoning'"),
+        ({"chosen": "It is blue.", "rejected": "It is red."}, {"objective": "dpo"}, "without the template"),
         ({"chosen": TURNS, "rejected": [*TURNS[:2], WORSE]}, {"objective": "dpo"}, "pairs differ before"),
         ({"messages": [TURNS[1], WORSE | {"reasoning_content": "Hm."}]}, {"train_on": "all"}, "lose reasoning"),
     ],

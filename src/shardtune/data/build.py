@@ -21,11 +21,13 @@ import xxhash
 
 from shardtune.config.options import Options
 from shardtune.console import notice
+from shardtune.data.advice import as_flag_text
 from shardtune.data.encode import Encoder
-from shardtune.data.forms import Chat, Record, RowReader, Text
+from shardtune.data.forms import Chat, Joins, Record, Text, Tokens
 from shardtune.data.length import cut_turns, has_trained_token, split_document
 from shardtune.data.messages import BadRow
 from shardtune.data.readers import TOO_DEEP
+from shardtune.data.rows import RowReader
 from shardtune.data.sources import Source
 from shardtune.data.store import INDEX, INDEX_TYPE, TOKENS
 from shardtune.data.tokenizer import has_raw_template, lacks_template
@@ -53,7 +55,10 @@ class Tokenized:
     notes: Counter[str]
     stop_ids: set[int]
     fields: set[str]
-    prompts: set[str]
+    # What serving the run must know: "raw" and "template" for its prompts, and "tools".
+    traits: set[str]
+    source: int
+    labels: dict[str, Any]
 
 
 class Builder:
@@ -63,14 +68,15 @@ class Builder:
         self.notes = encoder.notes
         self.joins = _text_to_join(encoder.tokenizer, options)
         self.readers = [RowReader(source.layout, options, self.notes, self.joins) for source in sources]
-        self.prompts: set[str] = set()
+        self.traits: set[str] = set()
 
     def write(self, folder: Path) -> dict[str, Any]:
         counts: Counter[str] = Counter()
         notes: Counter[str] = Counter()
         stop_ids: set[int] = set()
         fields: set[str] = set()
-        prompts: set[str] = set()
+        traits: set[str] = set()
+        labels: list[dict[str, Any]] = [{} for _ in self.sources]
         preview: list[Any] = []
         written, largest, noticed = 0, -1, time.monotonic()
         with (folder / TOKENS).open("wb") as tokens, (folder / INDEX).open("wb") as index:
@@ -84,12 +90,14 @@ class Builder:
                 index.write(done.index.tobytes())
                 largest = max(largest, int(done.tokens.max(initial=-1)), ~int(done.tokens.min(initial=0)))
                 counts, notes = counts + done.counts, notes + done.notes
-                stop_ids, fields, prompts = stop_ids | done.stop_ids, fields | done.fields, prompts | done.prompts
+                stop_ids, fields, traits = stop_ids | done.stop_ids, fields | done.fields, traits | done.traits
+                labels[done.source] = done.labels | labels[done.source]
+                _check_labels(self.sources[done.source], labels[done.source])
                 if time.monotonic() - noticed > _SECONDS_BETWEEN_NOTICES:
                     notice(f"Tokenizing: {counts['rows']:,} rows so far")
                     noticed = time.monotonic()
         summary = {"counts": counts, "notes": notes, "stop_ids": sorted(stop_ids), "fields": sorted(fields)}
-        return summary | {"largest_id": largest, "preview": preview, "prompts": sorted(prompts)}
+        return summary | {"largest_id": largest, "preview": preview, "traits": sorted(traits)}
 
     def _preview(self, tokens: np.ndarray, entry: np.void) -> list[list[tuple[str, bool]]]:
         """Each of the example's sequences as runs of text, so that showing it needs no tokenizer."""
@@ -156,43 +164,68 @@ class Builder:
         self.counts["rows"] = len(batch.rows)
         tokens, index = np.concatenate(arrays), np.array(entries, INDEX_TYPE)
         return Tokenized(
-            tokens, index, +self.counts, +self.notes, self.encoder.stop_ids, set(reader.keys_seen), self.prompts
+            tokens,
+            index,
+            +self.counts,
+            +self.notes,
+            self.encoder.stop_ids,
+            set(reader.keys_seen),
+            self.traits,
+            batch.source,
+            reader.labels_seen,
         )
 
     def _examples(self, record: Record) -> list[list[np.ndarray]]:
         item = record.items[0]
-        if isinstance(item, Chat):
-            self.prompts.add("template")
-        elif isinstance(item, Text) and item.prompt is not None and self.joins != "never":
-            self.prompts.add("raw")
-        encoded = [self.encoder.encode(item) for item in record.items]
+        self._note_traits(item)
+        # cut_turns shortens a prompt until its reply fits, however late that reply comes.
+        limit = None if self.options.overlong == "cut_turns" else self.limit
+        encoded = [self.encoder.encode(item, limit) for item in record.items]
         if isinstance(item, Text) and item.prompt is None and record.desirable is None:
             # An empty document would teach the model to stop at once.
-            pieces = (
-                split_document(encoded[0][0], self.limit, self.encoder.leading_ids) if item.completion.strip() else []
-            )
+            (tokens,) = encoded[0]
+            pieces = split_document(tokens, self.limit, self.encoder.leading_ids) if item.completion.strip() else []
             examples = [[piece] for piece in pieces if has_trained_token(piece)]
             self.counts["split"] += len(pieces) > 1
             self.counts["untrained"] += not examples
             return examples
-        examples = [list(sequences) for sequences in zip(*encoded, strict=False)]
-        examples = [example for example in examples if all(map(has_trained_token, example))]
-        if not examples:
+        # Each is cut as it comes, so that a long conversation's many prompts are never held whole.
+        fitted = [self._fit(list(one)) for one in zip(*encoded, strict=False) if all(map(has_trained_token, one))]
+        if not fitted:
             self.counts["untrained"] += 1
-        return [fitted for example in examples if (fitted := self._fit(example))]
+        return [example for example in fitted if example]
+
+    def _note_traits(self, item: Chat | Text | Tokens) -> None:
+        if isinstance(item, Chat):
+            self.traits.add("template")
+            if item.tools or any("tool_calls" in turn or turn["role"] == "tool" for turn in item.messages):
+                self.traits.add("tools")
+        elif isinstance(item, Text) and item.prompt is not None and self.joins != "never":
+            self.traits.add("raw")
 
     def _fit(self, sequences: list[np.ndarray]) -> list[np.ndarray] | None:
         if max(map(len, sequences)) <= self.limit:
             return sequences
         if self.options.overlong == "cut_turns":
             sequences = cut_turns(sequences, self.limit)
-        sequences = [sequence[: self.limit] for sequence in sequences]
+        sequences = [sequence[: self.limit].copy() for sequence in sequences]
         kept = self.options.overlong != "drop" and all(map(has_trained_token, sequences))
         self.counts["cut" if kept else "dropped"] += 1
         return sequences if kept else None
 
 
-def _text_to_join(tokenizer: Any, options: Options) -> str:
+def _check_labels(source: Source, seen: dict[str, Any]) -> None:
+    """Among labels such as 0, 1 and 2, a 0 is a class rather than a verdict on the reply."""
+    if seen.keys() == {"false", "other"}:
+        key, other = seen["other"]
+        raise UserError(
+            f"{source.name}: the column {key!r} holds {seen['false']!r}, which marks a reply that is not to be "
+            f"trained, but also {other!r:.80}, which is neither true nor false. "
+            f"To train on every row, add {as_flag_text(source.layout.columns | {'label': ''})}."
+        )
+
+
+def _text_to_join(tokenizer: Any, options: Options) -> Joins:
     if has_raw_template(tokenizer):
         return "all"
     is_raw = options.text_prompts == "raw" or lacks_template(tokenizer)

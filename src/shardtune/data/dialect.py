@@ -16,7 +16,9 @@ _SYSTEM: Message = {"role": "system", "content": PROBE}
 _REASONED = REPLY | {"reasoning_content": PROBE, "thinking": PROBE}
 _FUNCTION, _RESULT = "Zq3function3qZ", "Zq4result4qZ"
 _ABSENT = object()
-_TOOL_LIST = (
+_TAGGED = re.compile(r"(?s)\s*<tool_response>(.*)</tool_response>\s*")
+_BETWEEN_TAGGED = re.compile(r"</tool_response>\s*<tool_response>")
+TOOL_LIST = (
     "You can call these functions:\n<tools>\n{}\n</tools>\n"
     'To call one, write <tool_call>\n{{"name": NAME, "arguments": ARGUMENTS}}\n</tool_call>'
 )
@@ -40,7 +42,7 @@ class Dialect:
         if any("</think>" in message["content"] for message in messages) and self._doubles_think_tags:
             messages = [_reasoning_as_field(message) for message in messages]
         if any("tool_calls" in message or message["role"] == "tool" for message in messages):
-            messages = self._adapt_results(self._adapt_calls(messages))
+            messages = self._adapt_results(self._adapt_calls(self._without_doubled_tags(messages)))
         if tools:
             messages, tools = self._adapt_tools(messages, tools)
         if any(message["role"] == "system" for message in messages):
@@ -66,7 +68,7 @@ class Dialect:
         if self._shows("tools", _FUNCTION, [USER], _filled_in(bare)):
             return messages, _filled_in(tools)
         self.notes["rows have a tool list, which the template cannot show: it is written into the system turn"] += 1
-        listing = _TOOL_LIST.format("\n".join(map(to_json, tools)))
+        listing = TOOL_LIST.format("\n".join(map(to_json, tools)))
         if messages[0]["role"] == "system":
             return [messages[0] | {"content": f"{messages[0]['content']}\n\n{listing}"}, *messages[1:]], []
         return [{"role": "system", "content": listing}, *messages], []
@@ -143,6 +145,25 @@ class Dialect:
     def _shows_text_beside_call(self, style: tuple[Any, bool, bool]) -> bool:
         turns = [USER, _spell(probe_calls(_FUNCTION) | {"content": ANSWERED}, style, 0)]
         return self._shows("text beside call", ANSWERED, turns) and self._shows("call beside text", _FUNCTION, turns)
+
+    @cached_property
+    def _tags_results(self) -> bool:
+        """Whether a result gets <tool_response> tags: from the template, or from us where it shows none."""
+        shown = [
+            self.template.try_render(turns, prompt=True) for turns in (self._exchange, _named_results(self._exchange))
+        ]
+        return all("<tool_response>" in text.partition(ASKED)[2] for text in shown if _RESULT in text)
+
+    def _without_doubled_tags(self, messages: list[Message]) -> list[Message]:
+        """Hermes writes the tags into its rows, and all the results of parallel calls into one turn."""
+        adapted = []
+        for message in messages:
+            tagged = message["role"] == "tool" and _TAGGED.fullmatch(message["content"])
+            if tagged and self._tags_results:
+                adapted += [message | {"content": result.strip()} for result in _BETWEEN_TAGGED.split(tagged[1])]
+            else:
+                adapted.append(message)
+        return adapted
 
     def _adapt_results(self, messages: list[Message]) -> list[Message]:
         if all(message["role"] != "tool" for message in messages) or self._shows("results", _RESULT, self._exchange):

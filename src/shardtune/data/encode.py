@@ -1,6 +1,7 @@
 """Records to tokens. A token is held as its id where it is trained, and as `~id`, which is negative, where not."""
 
 from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from functools import lru_cache
 from operator import invert
@@ -16,6 +17,9 @@ from shardtune.data.messages import BadRow, Message, as_text, shared_start, wron
 from shardtune.data.template import ChatTemplate, Segments
 from shardtune.data.tokenizer import DEFAULT_TEMPLATE, lacks_template, leading_ids
 from shardtune.data.words import make_tokenize
+
+# A text that is cut in the middle of a word may end in more tokens than the whole word has.
+_TOKENS_AT_A_SEAM = 16
 
 
 class Encoder:
@@ -40,15 +44,24 @@ class Encoder:
             as_text(text, "tools or tool_calls")
             raise
 
-    def encode(self, item: Chat | Text | Tokens) -> list[np.ndarray]:
-        """The item's sequences: several if the template rewrites earlier turns, none if no reply is to be trained."""
+    def encode(self, item: Chat | Text | Tokens, limit: int | None) -> Iterable[np.ndarray]:
+        """The item's sequences: several if the template rewrites earlier turns, none if no reply is to be trained.
+
+        Replies that start beyond `limit` tokens may be left out.
+        """
         if isinstance(item, Tokens):
             return [_encode_tokens(item)]
         if not self._short_ids("a"):
             raise BadRow("the row is text, but the model's folder has no tokenizer. Copy its tokenizer.json there")
-        return self._encode_chat(item) if isinstance(item, Chat) else [self._encode_text(item)]
+        if isinstance(item, Text):
+            return [self._encode_text(item)]
 
-    def _encode_chat(self, chat: Chat) -> list[np.ndarray]:
+        def is_too_long(text: str) -> bool:
+            return limit is not None and len(self._ids(text)) > limit + _TOKENS_AT_A_SEAM
+
+        return self._encode_chat(item, is_too_long)
+
+    def _encode_chat(self, chat: Chat, is_too_long: Callable[[str], bool]) -> Iterator[np.ndarray]:
         if self._by_default_template:
             self.notes[f"rows use the built-in template {DEFAULT_TEMPLATE!r}, since the model has none"] += 1
         chat = self.dialect.adapt(chat)
@@ -58,16 +71,19 @@ class Encoder:
             whole = self.template.render(chat.messages, chat)
             if any(_reasoning(message) not in whole for message in chat.messages):
                 self.notes["rows lose reasoning that the template leaves out (--train_on replies keeps it)"] += 1
-            return [np.array(self._ids(whole), np.int32)]
+            yield np.array(self._ids(whole), np.int32)
+            return
         turns = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
         turns = turns[-1:] if self.train_on == "last_reply" else turns
         replies = [index for index in turns if chat.messages[index].get("weight", 1)]
         if any(not chat.messages[i].get("content") and "tool_calls" not in chat.messages[i] for i in replies):
             self.notes["rows have an empty reply, which teaches the model to say nothing"] += 1
-        sequences = self.template.sequences(chat, replies, self.dialect.call_ending)
-        if len(sequences) > 1:
-            self.notes["rows became several examples, since the template rewrites earlier turns"] += 1
-        return [self._encode_segments(segments) for segments in sequences]
+        for number, segments in enumerate(
+            self.template.sequences(chat, replies, self.dialect.call_ending, is_too_long)
+        ):
+            if number == 1:
+                self.notes["rows became several examples, since the template rewrites earlier turns"] += 1
+            yield self._encode_segments(segments)
 
     def _encode_segments(self, segments: Segments) -> np.ndarray:
         tokens: list[int] = []

@@ -3,23 +3,45 @@
 import ast
 import json
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from shardtune.data.readers import TOO_DEEP, too_deep
+from shardtune.data.services import part_type, plain_tools, plain_turns
 
 Message = dict[str, Any]
 
 MAX_TURNS = 2000
 ROLES = {
     **dict.fromkeys(["user", "human"], "user"),
-    **dict.fromkeys(["assistant", "gpt", "model", "bot", "chatgpt"], "assistant"),
+    **dict.fromkeys(["assistant", "gpt", "model", "bot", "chatgpt", "chatbot"], "assistant"),
     **dict.fromkeys(["system", "developer"], "system"),
-    **dict.fromkeys(["tool", "observation", "function", "function_response", "ipython"], "tool"),
+    **dict.fromkeys(["tool", "observation", "function", "function_response", "tool_response", "ipython"], "tool"),
     **dict.fromkeys(["function_call", "tool_call"], "function_call"),
 }
-_TRAINED_FLAGS = ("weight", "train", "training", "loss_mask")
-_TRUTH = {"true": True, "1": True, "1.0": True, "yes": True, "false": False, "0": False, "0.0": False, "no": False}
+# A list of turns or a lone reply, as a table holds it: in JSON, or as Python prints it.
+STARTS_A_TURN = re.compile(
+    r"""\s*(\[\s*\{\s*["'](role|from|content|value|parts)["']\s*:"""
+    r"""|\{\s*["'](role|from)["']\s*:\s*["'](assistant|gpt)["'])"""
+)
+# How trainers mark a turn, each with the value that means "train on it".
+_TRAINED_IF = {
+    **dict.fromkeys(["weight", "train", "training", "trainable", "learn"], True),
+    **dict.fromkeys(["loss", "loss_mask", "step_loss_mask", "loss_scale", "loss_weight"], True),
+    "masked": False,
+}
+# Spans of characters, and a word that trainers use in both senses.
+_OTHER_MASKS = ("train_detail", "training_detail", "mask")
+MASK_KEYS = {*_TRAINED_IF, *_OTHER_MASKS}
+_TURN_KEYS = {
+    *("content", "name", "tool_call_id", "tool_calls", "function_call", "tools", "functions"),
+    *("reasoning_content", "thinking", "reasoning", *MASK_KEYS),
+}
+_TRUTH = {
+    **dict.fromkeys(["true", "t", "1", "1.0", "+1", "yes", "y", "desirable", "good"], True),
+    **dict.fromkeys(["false", "f", "0", "0.0", "-1", "-1.0", "no", "n", "undesirable", "bad"], False),
+}
 
 
 class BadRow(Exception):
@@ -45,8 +67,12 @@ def as_text(value: Any, field: str) -> str:
     return value
 
 
+def read_flag(value: Any) -> bool | None:
+    return _TRUTH.get(str(float(value) if isinstance(value, float) else value).strip().lower())
+
+
 def as_flag(value: Any, field: str) -> bool:
-    flag = _TRUTH.get(str(value).strip().lower())
+    flag = read_flag(value)
     if flag is None:
         raise wrong(field, value, "true or false (1 or 0)")
     return flag
@@ -98,8 +124,8 @@ def to_json(value: Any) -> str:
 
 def read_tools(value: Any, field: str) -> list[dict[str, Any]]:
     tools = []
-    for index, item in enumerate(as_list(value, field)):
-        tool = as_structure(item, f"{field}[{index}]")
+    entries = [as_structure(item, f"{field}[{index}]") for index, item in enumerate(as_list(value, field))]
+    for index, tool in enumerate(tool for entry in entries for tool in plain_tools(entry)):
         if not isinstance(tool, dict):
             raise wrong(f"{field}[{index}]", tool, "an object that describes a function")
         if "function" not in tool:
@@ -136,8 +162,8 @@ def _join_parts(parts: list[Any], field: str) -> str:
     texts = []
     for index, part in enumerate(parts):
         if isinstance(part, dict):
-            if part.get("type", "text") not in ("text", "input_text", "output_text"):
-                raise BadRow(f"field '{field}[{index}]' is of type {part['type']!r}. Only text can be trained")
+            if (kind := part_type(part)) != "text":
+                raise BadRow(f"field '{field}[{index}]' is of type {kind!r}. Only text can be trained")
             part = part.get("text", part.get("content", part.get("value")))
         texts.append(as_text(part, f"{field}[{index}]"))
     return "".join(texts)
@@ -147,10 +173,29 @@ def _is_parts(content: Any) -> bool:
     return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
 
 
-def _read_message(turn: Any, field: str, tags: Mapping[str, str]) -> Message:
+def _marks(holder: Any, field: str) -> set[bool]:
+    """Whether a turn, a call or a part of a turn says that it is to be trained."""
+    if not isinstance(holder, dict):
+        return set()
+    for key in _OTHER_MASKS:
+        if holder.get(key) not in (None, []):
+            raise BadRow(f"field '{field}.{key}' cannot be followed. Mark whole turns with `weight`, as 1 or 0")
+    given = [key for key in holder if key in _TRAINED_IF and holder[key] is not None]
+    return {all(as_flag(holder[key], f"{field}.{key}") == _TRAINED_IF[key] for key in given)} if given else set()
+
+
+def _weight(marks: set[bool], field: str) -> dict[str, int]:
+    if len(marks) > 1:
+        raise BadRow(f"field {field!r} is marked as trained in part, but a reply is trained whole. Mark it all alike")
+    return {"weight": int(True in marks)} if marks else {}
+
+
+def _read_message(turn: Any, field: str, tags: Mapping[str, str], unread: dict[str, Any]) -> Message:
+    """A turn that is nothing but calls keeps the role `function_call`."""
     if not isinstance(turn, dict):
         raise wrong(field, turn, "an object with `role` and `content`")
-    role_key = tags.get("role_tag") or ("from" if turn.get("role") is None and "from" in turn else "role")
+    other_role_key = "from" if "from" in turn else "author" if "author" in turn else "role"
+    role_key = tags.get("role_tag") or (other_role_key if turn.get("role") is None else "role")
     content_key = tags.get("content_tag") or ("value" if turn.get("content") is None and "value" in turn else "content")
     given, content = turn.get(role_key), turn.get(content_key)
     role = tags.get(f"role:{given}") or ROLES.get(str(given).strip().lower())
@@ -162,11 +207,17 @@ def _read_message(turn: Any, field: str, tags: Mapping[str, str]) -> Message:
 
     message: Message = {"role": role}
     if role == "function_call":
-        message["role"], calls, content = "assistant", _read_calls(content, place), None
+        listed, content = as_list(content, place), None
     else:
-        calls = _read_calls(turn.get("tool_calls") or turn.get("function_call"), f"{field}.tool_calls")
-    if calls:
+        listed = as_list(turn.get("tool_calls") or turn.get("function_call") or None, f"{field}.tool_calls")
+    if calls := _read_calls(listed, place if role == "function_call" else f"{field}.tool_calls"):
         message["tool_calls"] = calls
+    parts = content if isinstance(content, list) and role != "tool" else []
+    if role in ("assistant", "function_call"):
+        marks = _marks(turn, field)
+        # The turn's own mark can only take its parts out of training.
+        inner = {mark for holder in (*listed, *parts) for mark in _marks(holder, field)}
+        message |= _weight(marks if False in marks else inner or marks, field)
     if role == "tool" and isinstance(content, dict | list) and not (content and _is_parts(content)):
         content = to_json(content)
     elif isinstance(content, list):
@@ -177,16 +228,41 @@ def _read_message(turn: Any, field: str, tags: Mapping[str, str]) -> Message:
     for key in ("name", "tool_call_id"):
         if turn.get(key) is not None:
             message[key] = as_text(turn[key], f"{field}.{key}")
-    if not all(as_flag(turn[key], f"{field}.{key}") for key in _TRAINED_FLAGS if turn.get(key) is not None):
-        message["weight"] = 0
     if role == "system" and (tools := turn.get("tools") or turn.get("functions")):
         message["tools"] = read_tools(tools, f"{field}.tools")
+    for key in turn.keys() - _TURN_KEYS - {role_key, content_key}:
+        if turn[key] not in (None, "", [], {}):
+            unread[key] = turn[key]
     return message
 
 
-def read_messages(value: Any, field: str, tags: Mapping[str, str]) -> list[Message]:
-    """`tags` may hold `role_tag` and `content_tag`, the names of a turn's keys, and `role:NAME` for other roles."""
+def check_turn_count(count: int, field: str) -> None:
+    if count > MAX_TURNS:
+        raise BadRow(f"field {field!r} has {count:,} turns, over the limit of {MAX_TURNS:,}. Split it")
+
+
+def read_messages(value: Any, field: str, tags: Mapping[str, str], unread: dict[str, Any]) -> list[Message]:
+    """`tags` may hold `role_tag` and `content_tag`, the names of a turn's keys, and `role:NAME` for other roles.
+
+    Keys of a turn that mean nothing here are added to `unread`.
+    """
     turns = as_list(value, field)
-    if len(turns) > MAX_TURNS:
-        raise BadRow(f"field {field!r} has {len(turns):,} turns, over the limit of {MAX_TURNS:,}. Split it")
-    return [_read_message(turn, f"{field}[{index}]", tags) for index, turn in enumerate(turns)]
+    check_turn_count(len(turns), field)
+    messages: list[Message] = []
+    for index, given in enumerate(turns):
+        place = f"{field}[{index}]"
+        for turn in plain_turns(given):
+            message = _read_message(turn, place, tags, unread)
+            if message["role"] == "function_call":
+                message["role"] = "assistant"
+                if messages and messages[-1]["role"] == "assistant":
+                    message = _with_calls(messages.pop(), message, place)
+            messages.append(message)
+    return messages
+
+
+def _with_calls(reply: Message, more: Message, field: str) -> Message:
+    """ms-swift gives each call a turn of its own, but the model writes them in one reply, with one stop."""
+    marks = {bool(turn["weight"]) for turn in (reply, more) if "weight" in turn}
+    calls = [*reply.get("tool_calls", ()), *more["tool_calls"]]
+    return more | reply | {"tool_calls": calls} | _weight(marks, field)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
@@ -20,6 +20,7 @@ ASKED, ANSWERED, PROBE = "Zq0asked0qZ", "Zq1answered1qZ", "Zq2probe2qZ"
 USER: Message = {"role": "user", "content": ASKED}
 REPLY: Message = {"role": "assistant", "content": ANSWERED}
 _DISGUISE = f"<{PROBE}"
+_FEW_REPLIES, _GROWTH_BETWEEN_CHECKS = 8, 1.2
 _MARKER = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 
 
@@ -56,21 +57,12 @@ class ChatTemplate:
     def _compile(self, with_tools: bool) -> Callable[[dict[str, Any]], str]:
         from jinja2 import TemplateSyntaxError
 
-        # The sandbox, filters and tags that apply_chat_template uses, without its cost for each call.
-        from transformers.utils.chat_template_utils import _compile_jinja_template
+        from shardtune.data.sandbox import LimitedTemplate
 
         try:
-            template = _compile_jinja_template(self.tokenizer.get_chat_template(tools=[] if with_tools else None))
+            return LimitedTemplate(self.tokenizer.get_chat_template(tools=[] if with_tools else None)).render
         except TemplateSyntaxError as error:
             raise UserError(f"chat_template: line {error.lineno} is not valid Jinja: {error.message}") from None
-        environment, shared = template.environment, dict(template.globals)
-
-        def run(variables: dict[str, Any]) -> str:
-            # Template.render would spend as long on merging its globals as a short template does on rendering.
-            context = environment.context_class(environment, shared | variables, template.name, template.blocks)
-            return "".join(template.root_render_func(context))
-
-        return run
 
     def render(self, messages: list[Message], chat: Chat | None = None, prompt: bool = False) -> str:
         tools = (chat.tools or None) if chat else None
@@ -86,6 +78,8 @@ class ChatTemplate:
             return self._compiled[bool(tools)](
                 {**variables, "messages": messages, "tools": tools, "add_generation_prompt": prompt}
             )
+        except UserError:
+            raise
         except Exception as error:  # A template is a program, and can fail in any way.
             roles = ", ".join(message["role"] for message in messages[:12])
             raise BadRow(f"the chat template refuses the turns ({roles}): {str(error).rstrip('.')}") from None
@@ -138,12 +132,17 @@ class ChatTemplate:
         )
         return two.removeprefix(one) if two.startswith(one) and two.endswith(self.ending[0]) else ""
 
-    def sequences(self, chat: Chat, replies: list[int], call_ending: str) -> list[Segments]:
-        """The given replies, each after its own prompt. They share a sequence while each prompt extends the last."""
-        sequences: list[Segments] = []
-        written = ""
+    def sequences(
+        self, chat: Chat, replies: list[int], call_ending: str, is_too_long: Callable[[str], bool]
+    ) -> Iterator[Segments]:
+        """The given replies, each after its own prompt. They share a sequence while each prompt extends the last.
+
+        Each prompt is rendered whole, so a long conversation stops at the reply before which the text `is_too_long`.
+        """
+        sequence: Segments = []
+        written, checked, last_prompt = "", 0, ""
         closing, separator, stop = self.ending
-        for index in replies:
+        for number, index in enumerate(replies, 1):
             prompt, reply = self._prompt_and_reply(chat, index)
             is_call = "tool_calls" in chat.messages[index]
             body = reply.removesuffix(separator)
@@ -153,12 +152,20 @@ class ChatTemplate:
                 body = body.rstrip()
                 after = reply[len(body) :]
                 body += call_ending if is_call and not body.endswith(closing) else ""
-            if sequences and prompt.startswith(written):
-                sequences[-1][-1:] = [prompt[len(written) :], body, after]
+            if sequence and prompt.startswith(written):
+                sequence[-1:] = [prompt[len(written) :], body, after]
             else:
-                sequences.append([prompt, body, after])
+                yield from filter(None, [sequence])
+                sequence = [prompt, body, after]
             written = prompt + body
-        return sequences
+            if len(replies) - number > _FEW_REPLIES and len(prompt) > checked * _GROWTH_BETWEEN_CHECKS:
+                checked = len(prompt)
+                last_prompt = last_prompt or self.render(chat.messages[: replies[-1]], chat, True)
+                # A template may shorten its prompts again. What the last one still starts with is there to stay.
+                if is_too_long(shared_start(prompt, last_prompt)):
+                    self.notes["more replies lie beyond max_length, and are left out"] += len(replies) - number
+                    break
+        yield from filter(None, [sequence])
 
     def _prompt_and_reply(self, chat: Chat, index: int) -> tuple[str, str]:
         context, message = chat.messages[:index], chat.messages[index]

@@ -6,8 +6,10 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from shardtune.config.adapters import adapter_folder
 from shardtune.config.options import Options
 from shardtune.console import notice
+from shardtune.data.added import show_in_replies
 from shardtune.errors import UserError
 
 if TYPE_CHECKING:
@@ -29,8 +31,8 @@ def _has_vocabulary(folder: Path) -> bool:
 
 def tokenizer_folder(options: Options, revision: str | None = None) -> Path:
     """The folder that the tokenizer is read from, downloaded if need be."""
-    if options.adapter and _has_vocabulary(Path(options.adapter).expanduser()):
-        return Path(options.adapter).expanduser()
+    if options.adapter and _has_vocabulary(folder := adapter_folder(options.adapter)):
+        return folder
     return model_folder(options, revision)
 
 
@@ -113,6 +115,8 @@ def load_tokenizer(options: Options, revision: str | None = None) -> "PreTrained
             name = "qwen" if is_qwen1 else DEFAULT_TEMPLATE
     if name is not None:
         _set_template(tokenizer, name)
+    if options.added_tokens:
+        show_in_replies(tokenizer, options.added_tokens, stop_tokens(tokenizer, folder))
     tokenizer.lacks_template = options.chat_template is None and name == DEFAULT_TEMPLATE
     return tokenizer
 
@@ -122,8 +126,11 @@ def as_trained(tokenizer: "PreTrainedTokenizerBase", summary: dict[str, Any]) ->
 
     Whatever serves the run prompts it through this tokenizer's template, so raw prompts need one that adds nothing.
     """
-    if summary["prompts"] == ["raw"]:
+    if "raw" in summary["traits"] and "template" not in summary["traits"]:
         _set_template(tokenizer, RAW_TEMPLATE)
+    if "tools" in summary["traits"]:
+        # Saved in tokenizer_config.json, for the exports to write tools as they were trained.
+        tokenizer.init_kwargs["trained_with_tools"] = True
     return tokenizer
 
 
