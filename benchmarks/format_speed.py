@@ -17,9 +17,8 @@ from shardtune.config.options import Options
 from shardtune.data.packs import Packing, build_pack, filler_example
 from shardtune.kernels.allocator import tune_host_memory
 from shardtune.kernels.compiled import set_compiled
-from shardtune.kernels.projection import set_base_matmul
 from shardtune.model.choice import choose_tuning
-from shardtune.model.frozen import Frozen
+from shardtune.model.frozen import Frozen, set_matmul
 from shardtune.model.prepare import DTYPES, assemble
 from shardtune.model.source import ModelSource
 from shardtune.parallel.placement import Placement
@@ -93,7 +92,7 @@ def main():
     seconds = dict.fromkeys(models, float("inf"))
     for _ in range(arguments.rounds):
         for name, model in models.items():
-            set_base_matmul(rows[name][1])
+            set_matmul(model, rows[name][1])
             started = time.perf_counter()
             loss = model(pack).sum()
             loss.backward()

@@ -63,6 +63,7 @@ def load(model: str | os.PathLike[str], *, wait_seconds: float = 60, **options: 
     It starts the process group if there is none. `max_length` is the most tokens in one forward pass, for the plan.
     """
     from shardtune.config.options import ModelOptions
+    from shardtune.export.trained import route_save_pretrained
     from shardtune.model.prepare import load_model
     from shardtune.model.source import ModelSource
     from shardtune.parallel.activity import transferring
@@ -88,6 +89,7 @@ def load(model: str | os.PathLike[str], *, wait_seconds: float = 60, **options: 
     loaded = load_model(resolved, source, plan_run(resolved, source, None, ranks).placement, ranks)
     # A recomputed layer would add to the cache twice. `generate` has its own setting, and keeps its cache.
     loaded.config.use_cache = loaded.config.get_text_config().use_cache = False
+    route_save_pretrained(loaded, save)
     return loaded
 
 

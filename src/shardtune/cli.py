@@ -19,9 +19,10 @@ from shardtune.config.help import describe_flags
 from shardtune.config.options import RUN_GROUPS, Options
 from shardtune.config.settings import Settings, as_bool, parse_flags, suggestion
 from shardtune.config.validate import switches_of, validate
+from shardtune.console import printable
 from shardtune.errors import UserError
 from shardtune.parallel.cluster import adopt_slurm_step, count_ranks, current_task, report_failure
-from shardtune.parallel.restart import allow_restart
+from shardtune.parallel.restart import allow_restart, read_once
 from shardtune.version import VERSION
 
 
@@ -74,16 +75,17 @@ def data(words: list[str], flags: Settings) -> None:
 
 
 def evaluate(words: list[str], flags: Settings) -> None:
-    """Print the loss on --dataset, with or without --adapter."""
+    """Print the loss of a run's result, or of --model with or without --adapter."""
     as_json = _take_json(flags)
-    options = _read_run(words, flags)
+    options = _read_run(words, flags, of_result=True)
     with _importing():
         from shardtune.parallel.launch import launch
         from shardtune.train.run import run_evaluation
 
     result = launch(run_evaluation, options, fork=True)
     if current_task().rank == 0:
-        print(json.dumps(result) if as_json else "\n".join(f"{name}: {value}" for name, value in result.items()))
+        lines = (printable(f"{name}: {value}") for name, value in result.items())
+        print(json.dumps(result) if as_json else "\n".join(lines))
 
 
 def export(words: list[str], flags: Settings) -> None:
@@ -137,7 +139,7 @@ COMMANDS = {
     "train": Command(train, _RUN, RUN_GROUPS, is_repeatable=True),
     "plan": Command(plan, f"{_RUN} [--json]", RUN_GROUPS),
     "data": Command(data, f"{_RUN} [--json]", RUN_GROUPS),
-    "eval": Command(evaluate, f"{_RUN} [--json]", RUN_GROUPS, is_repeatable=True),
+    "eval": Command(evaluate, "[RUN_DIR | RUN.yaml] [--option value ...] [--json]", RUN_GROUPS, is_repeatable=True),
     "export": Command(export, "RUN_DIR --to PATH [--option value ...]", (ExportOptions,)),
     "chat": Command(chat, "RUN_DIR [--option value ...]", (ChatOptions,)),
     "fetch": Command(fetch, _RUN, RUN_GROUPS),
@@ -145,14 +147,14 @@ COMMANDS = {
 }
 
 
-def _read(words: list[str], flags: Settings, for_plan: bool = False) -> Options:
+def _read(words: list[str], flags: Settings, for_plan: bool = False, of_result: bool = False) -> Options:
     from shardtune.config.read import read_options
 
-    return read_options(words, flags, count_ranks, for_plan)
+    return read_options(words, flags, count_ranks, for_plan, of_result)
 
 
-def _read_run(words: list[str], flags: Settings) -> Options:
-    options = _read(words, flags)
+def _read_run(words: list[str], flags: Settings, of_result: bool = False) -> Options:
+    options = read_once(lambda: _read(words, flags, of_result=of_result))
     if not options.dataset:
         raise UserError("no data is given. Add --dataset with a file, a folder or a hub name.")
     return options

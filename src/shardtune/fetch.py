@@ -1,9 +1,9 @@
 """`shardtune fetch`: put everything that a run reads from the hub into the local cache."""
 
+from shardtune.config.adapters import adapter_folder
 from shardtune.config.options import Options
 from shardtune.console import printable
 from shardtune.data.sources import fetch_data
-from shardtune.model.adapter import adapter_folder
 from shardtune.model.source import ModelSource
 
 

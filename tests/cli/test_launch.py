@@ -1,5 +1,6 @@
 import os
 import signal
+import tempfile
 import time
 from pathlib import Path
 
@@ -9,9 +10,10 @@ import torch
 
 from shardtune.config.options import Options
 from shardtune.errors import RunError, UserError
-from shardtune.parallel.launch import launch
+from shardtune.parallel.launch import _private_folder, launch
 from shardtune.parallel.ranks import join_ranks
 from tests.support.commands import _context, run_ranks
+from tests.support.launchers import srun
 
 
 def add_ranks(options):
@@ -90,6 +92,24 @@ def test_signals_reach_every_rank(tmp_path):
     launcher.join(60)
     assert launcher.exitcode == 0
     assert [(tmp_path / f"got-{rank}").read_text() for rank in range(2)] == ["2 10 15"] * 2
+
+
+def test_the_folder_of_a_killed_launcher_goes_and_a_live_ones_stays(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    for name in ("shardtune-killed/launcher.lock", "shardtune-someone-elses/notes"):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).touch()
+    with _private_folder() as first, _private_folder() as second:
+        assert set(tmp_path.iterdir()) == {first, second, tmp_path / "shardtune-someone-elses"}
+
+
+def add_ranks_under_srun(environments):
+    os.environ.update(environments[int(os.environ.pop("RANK"))])
+    return add_ranks(None)
+
+
+def test_one_nodes_srun_listens_on_loopback():
+    assert run_ranks(2, add_ranks_under_srun, srun(1, 2))[0][2] == {"127.0.0.1"}
 
 
 def test_ranks_die_with_a_killed_launcher(tmp_path):

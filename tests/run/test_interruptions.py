@@ -13,7 +13,7 @@ import pytest
 from shardtune.parallel.signals import Stopped
 from shardtune.train import cadence
 from shardtune.train.run import run_training
-from tests.support.commands import flags, read_metrics, run_cli, run_ranks, train
+from tests.support.commands import PATCH, flags, read_metrics, run_cli, run_ranks, start_cli, train
 from tests.support.interruptions import (
     assert_gone,
     checkpoint_steps,
@@ -51,7 +51,8 @@ def test_on_the_same_ranks_it_is_bit_identical_with_dropout(tmp_path, llama, row
 
 
 @pytest.mark.parametrize(
-    ("number", "target"), [(signal.SIGTERM, "launcher"), (signal.SIGUSR1, "last rank"), (signal.SIGINT, "all")]
+    ("number", "target"),
+    [(signal.SIGTERM, "launcher"), (signal.SIGUSR1, "last rank"), (signal.SIGINT, "all"), (signal.SIGHUP, "all")],
 )
 def test_a_signal_saves_the_last_finished_step(tmp_path, options, number, target):
     command = start_training(tmp_path, **options | LONG | {"save_steps": 5000})
@@ -66,6 +67,38 @@ def test_a_signal_saves_the_last_finished_step(tmp_path, options, number, target
     assert result.stderr.count(f"stopped by {number.name} after step {last}") == 1
     assert "Traceback" not in result.stderr
     assert_gone(processes)
+
+
+CLOSES_STDERR_AT_STEP_3 = """
+import os
+from shardtune.train import progress
+progress.LINE_SECONDS, show = 0, progress.ProgressDisplay.show
+
+def show_to_a_closed_pipe(display, record):
+    if record["step"] == 3:
+        reader, writer = os.pipe()
+        os.dup2(writer, 2)
+        os.close(reader)
+    show(display, record)
+
+progress.ProgressDisplay.show = show_to_a_closed_pipe
+"""
+
+
+@pytest.mark.parametrize("nproc", [1, 2])
+def test_a_closed_pipe_saves_the_last_finished_step(tmp_path, options, nproc):
+    arguments = flags(**options | LONG | {"save_steps": 5000, "nproc": nproc}, output_dir=tmp_path)
+    result = run_cli("train", *arguments, env={PATCH: CLOSES_STDERR_AT_STEP_3}, check=False)
+    assert result.returncode == 128 + signal.SIGPIPE
+    assert checkpoint_steps(tmp_path) == [len(read_metrics(tmp_path))]
+
+
+def test_under_nohup_a_hangup_changes_nothing(tmp_path, options):
+    nohup = {PATCH: "import signal; signal.signal(signal.SIGHUP, signal.SIG_IGN)"}
+    command = start_cli("train", *flags(**options | LONG | {"max_steps": 40}, output_dir=tmp_path), env=nohup)
+    wait_until(lambda: steps_logged(tmp_path) >= 2, command)
+    os.killpg(command.pid, signal.SIGHUP)
+    assert command.wait(60).returncode == 0
 
 
 def train_until_stuck(options):

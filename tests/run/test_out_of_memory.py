@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import pytest
 
@@ -50,6 +51,20 @@ def assert_went_on(folder, output, unbroken):
 def test_the_ranks_start_again_from_the_step_before(tmp_path, options, unbroken, nproc, rank, fits):
     arguments = flags(**options, nproc=nproc, layout="shard", output_dir=tmp_path)
     assert_went_on(tmp_path, run_cli("train", *arguments, env=failing(rank, 4, fits)).stderr, unbroken)
+
+
+@pytest.mark.parametrize("edited", ["options", "data"])
+def test_files_that_were_edited_meanwhile_do_not_replace_the_run(tmp_path, options, unbroken, edited):
+    rows, file = shutil.copy(options["dataset"], tmp_path / "rows.jsonl"), tmp_path / "settings.yaml"
+    own = {"dataset": rows, "output_dir": tmp_path / "out", "overwrite_output_dir": True}
+    file.write_text("".join(f"{name}: {value}\n" for name, value in (options | own).items()))
+    path, line = (file, "seed: 1") if edited == "options" else (rows, '{"input_ids": [3, 4], "labels": [3, 4]}')
+    environment = failing(0, 4, fits=f"({IS_RESTARTED} or open({str(path)!r}, 'a').write({line!r}) < 0)")
+    result = run_cli("train", file, env=environment, check=False)
+    if edited == "options":
+        assert_went_on(tmp_path / "out", result.stderr, unbroken)
+    else:
+        assert "the content of dataset has changed" in result.stderr and (tmp_path / "out/checkpoint-3").is_dir()
 
 
 def test_over_two_nodes_of_srun(tmp_path, options, unbroken):

@@ -56,6 +56,37 @@ def test_a_truncated_checkpoint_is_skipped_with_a_notice(unfinished, unbroken, o
     assert "checkpoint-2, after step 2" in result.stderr
     assert largest_difference(read_metrics(unfinished), read_metrics(unbroken), "loss") < 1e-4
     assert checkpoint_steps(unfinished) == [8]
+    assert (unfinished / "checkpoint-4.damaged" / "state" / shard.name).is_file()
+
+
+def test_whole_weights_resume_whatever_became_of_the_files_beside_them(unfinished, unbroken, options):
+    newest = unfinished / "checkpoint-4"
+    (newest / "tokenizer.json").unlink()
+    (newest / "run.yaml").write_text((newest / "run.yaml").read_text().replace("output_dir: /", "output_dir: /moved/"))
+    (newest / "metrics.jsonl").unlink()
+    refused = attempt(unfinished, **options)
+    assert refused.returncode == 2 and "has whole weights" in refused.stderr
+    shutil.copy(unbroken / "metrics.jsonl", unfinished)
+    assert "after step 4" in attempt(unfinished, **options).stderr
+    assert results(read_metrics(unfinished)) == results(read_metrics(unbroken))
+
+
+def test_a_finished_run_whose_adapter_is_cut_short_saves_it_again(finished, options):
+    adapter = finished / "adapter_model.safetensors"
+    whole = adapter.read_bytes()
+    adapter.write_bytes(whole[:-100])
+    assert "after step 8" in attempt(finished, **options).stderr
+    assert adapter.read_bytes() == whole
+
+
+def test_overwrite_sets_an_unfinished_run_aside(tmp_path, finished, unbroken, options):
+    ledger = json.loads((finished / ".shardtune.json").read_text())
+    (finished / ".shardtune.json").write_text(json.dumps(ledger | {"result": None}))
+    longer = write_token_rows(tmp_path / "longer.jsonl", 15)
+    result = attempt(finished, **options | {"dataset": longer}, overwrite_output_dir=True)
+    assert "held an unfinished run that differs from this one (dataset was" in result.stderr
+    assert contents(finished / "replaced" / "checkpoint-6") == contents(unbroken / "checkpoint-6")
+    assert "after step 8" in attempt(finished / "replaced", **options).stderr
 
 
 def test_an_unfinished_run_resumes_in_spite_of_overwrite_and_of_moved_inputs(tmp_path, unfinished, unbroken, options):

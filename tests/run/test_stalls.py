@@ -10,7 +10,7 @@ import pytest
 
 from shardtune.parallel.stalls import SIGNAL_GRACE_SECONDS, Report, StallClock
 from tests.support.commands import PATCH, flags, read_metrics, run_cli, start_cli
-from tests.support.devices import NEEDS_STAND_IN
+from tests.support.devices import NEEDS_GPU, NEEDS_STAND_IN
 from tests.support.interruptions import (
     assert_gone,
     checkpoint_steps,
@@ -175,6 +175,13 @@ def test_slow_work_on_one_rank_is_no_stall(tmp_path, options, env):
     assert len(read_metrics(tmp_path)) == 8
 
 
+@pytest.mark.gpu
+@NEEDS_GPU
+def test_computing_on_the_host_of_an_idle_gpu_is_no_stall(tmp_path, options):
+    run_cli("train", *flags(**options, nproc=1, stall_timeout=3, output_dir=tmp_path), env=in_step_four(SLOW_KERNEL, 0))
+    assert len(read_metrics(tmp_path)) == 8
+
+
 def test_a_job_that_is_suspended_as_a_whole_goes_on(tmp_path, options):
     command, processes = start_and_wait_for_steps(tmp_path, options | LONG)
     for process in processes:
@@ -216,20 +223,31 @@ def test_a_second_ctrl_c_does_not_wait_for_the_checkpoint(tmp_path, options, npr
 
 
 OWN_LOOP = """
-import os, sys, time, torch, shardtune
-model = shardtune.load({model!r}, stall_timeout=3, compile=False)
+import socket, sys, threading, time, torch, shardtune
+model = shardtune.load({model!r}, stall_timeout=4, compile=False)
+is_first = torch.distributed.get_rank() == 0
 time.sleep(5)  # Nobody waits for anybody.
-print("past the pause", file=sys.stderr)
-if torch.distributed.get_rank() == 1:
-    time.sleep(3600)
-model(input_ids=torch.tensor([[3, 4]]))
+if is_first:  # The other waits for a slow download.
+    sender, receiver = socket.socketpair()
+    threading.Thread(target=lambda: [(time.sleep(0.3), sender.send(b".")) for _ in range(20)], daemon=True).start()
+    receiver.makefile("rb").read(20)
+torch.distributed.all_reduce(torch.zeros(1))
+print("past the pauses", file=sys.stderr)
+ids = torch.tensor([[3, 4]], device=model.device)
+loss = model(input_ids=ids, labels=ids).loss
+clip = lambda: torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+for name, call in [("backward", loss.backward), ("clip", clip)]:
+    time.sleep(3600 * (name == {before!r} and not is_first))
+    call()
 """
 
 
-def test_an_own_loop_ends_only_when_a_rank_waits_for_a_frozen_one(llama):
-    script = {PATCH: OWN_LOOP.format(model=str(llama))}
+@pytest.mark.two_gpus
+@pytest.mark.parametrize("before", [pytest.param("backward", marks=pytest.mark.gpu), "clip"])
+def test_an_own_loop_ends_only_when_a_rank_waits_for_a_frozen_one(llama, before):
+    script = {PATCH: OWN_LOOP.format(model=str(llama), before=before)}
     tasks = [start_cli(env=env | script) for env in srun(1, 2)]
-    results = [task.wait(60) for task in tasks]
+    results = [task.wait(90) for task in tasks]
     assert [result.returncode for result in results] == [1, 1]
-    assert "past the pause" in results[0].stderr
+    assert "past the pauses" in results[0].stderr
     assert "no progress on rank 1" in "".join(result.stderr for result in results)

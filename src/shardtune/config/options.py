@@ -32,7 +32,8 @@ class ModelOptions(_Group):
     lora_alpha: float = option(32, "Adapters are scaled by alpha / rank.", gt=0)
     lora_dropout: float = option(0.0, "Dropout on the adapters' input.", ge=0, lt=1)
     lora_target_modules: list[str] = option(
-        ["all-linear"], "Modules that get adapters. `all-linear` is every linear layer and expert but head and routers."
+        ["all-linear"],
+        "Modules that get adapters, by name or regular expression. `all-linear` leaves out the head and routers.",
     )
     lora_modules_to_save: list[str] = option([], "Modules trained whole, beside the adapters.")
     use_rslora: bool = option(False, "Scale adapters by alpha / sqrt(rank).")
@@ -55,6 +56,9 @@ class DataOptions(_Group):
     text_unit: Literal["file", "line"] = option("file", "What one document of a text file is.")
     columns: dict[str, str] = option(
         {}, "Your columns, or patterns of them, as in `prompt={question}\\n{options},completion=Best Answer`."
+    )
+    other_columns: Literal["infer", "unused"] = option(
+        "infer", "Find the role of columns such as options, a passage, reasoning or a label, or leave them unused."
     )
     chat_template: str | None = option(
         None, "A Jinja file, Jinja text, a built-in name, or `none` to join text as it is. Default: the model's own."

@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 
 from shardtune.config.options import Options, SourceOptions
 from shardtune.config.resolve import FIXED_BY_ADAPTER
-from shardtune.config.run_file import without_defaults
-from shardtune.config.settings import Setting, Settings, normalize, read_settings, suggestion
+from shardtune.config.run_file import read_run_settings, without_defaults
+from shardtune.config.settings import Setting, Settings, normalize, suggestion
+from shardtune.config.stored_runs import carried_by_adapter, result_settings, run_folder_of
 from shardtune.config.trainers.accelerate import read_accelerate_environment, read_accelerate_file
 from shardtune.config.trainers.table import Translation
 from shardtune.config.trainers.translate import TABLES, trainer_hint, translate
@@ -19,10 +21,17 @@ ALTERNATIVES = {"batch_size": "batch_tokens", "batch_tokens": "batch_size"}
 
 
 def read_options(
-    words: list[str], flags: Settings, count_ranks: Callable[[int | None], int], for_plan: bool = False
+    words: list[str],
+    flags: Settings,
+    count_ranks: Callable[[int | None], int],
+    for_plan: bool = False,
+    of_result: bool = False,
 ) -> Options:
-    """Flags override the YAML file, which overrides accelerate's file, which overrides accelerate's environment."""
-    settings = _merge_file(words, flags)
+    """Flags override the YAML file, which overrides accelerate's file, which overrides accelerate's environment.
+
+    With `of_result`, a run's folder or its own run.yaml stands for what the run trained.
+    """
+    settings = _merge_file(words, flags, of_result)
     named = {name: settings.pop(name) for name in SourceOptions.model_fields if name in settings}
     sources = validate(SourceOptions, named).model_dump()
     hardware = read_accelerate_environment()
@@ -46,6 +55,7 @@ def read_options(
             settings = {name: setting for name, setting in settings.items() if not name.endswith("dataset")}
     else:
         _refuse_foreign_keys(settings)
+        settings = carried_by_adapter(settings) | settings
         settings = hardware | {
             name: setting for name, setting in settings.items() if name not in hardware or setting.value is not None
         }
@@ -58,7 +68,7 @@ def read_options(
     return resolved
 
 
-def _merge_file(words: list[str], flags: Settings) -> Settings:
+def _merge_file(words: list[str], flags: Settings, of_result: bool) -> Settings:
     flags = dict(flags)
     files = [str(flags.pop("config").value)] if "config" in flags else []
     for word in words:
@@ -69,7 +79,9 @@ def _merge_file(words: list[str], flags: Settings) -> Settings:
             files.append(word)
     if len(files) > 1:
         raise UserError(f"expected at most one YAML file, and found: {', '.join(files)}. Each option needs its --name.")
-    from_file = read_settings(files[0]) if files else {}
+    if of_result and files and "adapter" not in flags and (run := run_folder_of(Path(files[0]).expanduser())):
+        return result_settings(run, flags)
+    from_file = read_run_settings(files[0]) if files else {}
     return {name: setting for name, setting in from_file.items() if ALTERNATIVES.get(name) not in flags} | flags
 
 

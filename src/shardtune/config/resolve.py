@@ -100,7 +100,8 @@ def _absolute_paths(options: "Options") -> dict[str, Any]:
     """So that `run.yaml` means the same from any folder."""
     paths: dict[str, Any] = {"output_dir": _absolute(options.output_dir)}
     for name in ("model", "adapter", "dataset_dir", "chat_template", "resume_from_checkpoint"):
-        if value := getattr(options, name):
+        value = getattr(options, name)
+        if value and (name, value) != ("chat_template", "none"):
             paths[name] = _absolute_if_local(value)
     # A name in dataset_info.json may also be the name of a folder here.
     if not options.dataset_dir:

@@ -31,32 +31,25 @@ class Decodable(Protocol):
     def decode_stored(self, dtype: torch.dtype) -> Tensor: ...
 
 
-_base_matmul_dtype: torch.dtype | None = None
-
-
-def set_base_matmul(name: str) -> None:
-    """Multiply by frozen weights in `int8`, in `fp8`, or for any other name in the dtype of the input."""
-    global _base_matmul_dtype
-    _base_matmul_dtype = eight_bit.FORMATS.get(name)
-
-
-def _base_matmul(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
-    if _base_matmul_dtype is None or not eight_bit.applies(left, right):
+def _base_matmul(left: Tensor, right: Tensor, narrow: torch.dtype | None, out: Tensor | None = None) -> Tensor:
+    if narrow is None or not eight_bit.applies(left, right):
         return matmul(left, right, out)
-    product = eight_bit.eight_bit_matmul(left, right, _base_matmul_dtype)
+    product = eight_bit.eight_bit_matmul(left, right, narrow)
     return product if out is None else out.copy_(product)
 
 
-def _times_weight(left: Tensor, weight: Decodable, kept_axis: int, out: Tensor | None = None) -> Tensor:
+def _times_weight(
+    left: Tensor, weight: Decodable, kept_axis: int, narrow: torch.dtype | None, out: Tensor | None = None
+) -> Tensor:
     """The product over the weight's other axis."""
 
     def product(tile: Decodable, out: Tensor | None) -> Tensor:
         decoded = tile.decode_stored(left.dtype)
-        return _base_matmul(left, decoded if kept_axis else decoded.T, out)
+        return _base_matmul(left, decoded if kept_axis else decoded.T, narrow, out)
 
     count = -(-math.prod(weight.shape) * left.itemsize // CPU_TILE_BYTES)
     # An 8-bit product would round `left` again for each tile.
-    if count == 1 or not left.is_cpu or _base_matmul_dtype:
+    if count == 1 or not left.is_cpu or narrow:
         return product(weight, out)
     if prefers_onednn(left):
         left = left.contiguous()
@@ -73,6 +66,7 @@ class _Layer:
     weights: Sequence[Decodable]
     adapters: Adapters
     activation: Activation | None
+    narrow: torch.dtype | None
 
     @property
     def sizes(self) -> list[int]:
@@ -81,7 +75,7 @@ class _Layer:
     def times_base(self, x: Tensor) -> Tensor:
         def product(weight: Decodable, out: Tensor | None) -> Tensor:
             ordered = x if weight.order is None else _take_columns(x, weight.order)
-            return _times_weight(ordered, weight, 0, out)
+            return _times_weight(ordered, weight, 0, self.narrow, out)
 
         if len(self.weights) == 1:
             return product(self.weights[0], None)
@@ -92,7 +86,7 @@ class _Layer:
 
     def times_base_transposed(self, grad: Tensor) -> Tensor:
         def product(weight: Decodable, columns: Tensor) -> Tensor:
-            ordered = _times_weight(columns, weight, 1)
+            ordered = _times_weight(columns, weight, 1, self.narrow)
             return ordered if weight.order is None else _take_columns(ordered, weight.order.argsort())
 
         return functools.reduce(Tensor.add_, map(product, self.weights, grad.split(self.sizes, dim=1)))
@@ -157,13 +151,17 @@ class _Output(torch.autograd.Function):
 
 @as_written
 def project(
-    x: Tensor, weights: Sequence[Decodable], adapters: Sequence[LowRank] = (), activation: Activation | None = None
+    x: Tensor,
+    weights: Sequence[Decodable],
+    adapters: Sequence[LowRank] = (),
+    activation: Activation | None = None,
+    narrow: torch.dtype | None = None,
 ) -> Tensor:
     """`x @ (weights + adapters).T`, with the weights' rows one after another.
 
     With `activation`, `x` is the joined output of a gate and an up projection, to be activated first. The backward
-    pass overwrites it.
+    pass overwrites it. `narrow` is an 8-bit type in which to multiply by the weights.
     """
-    layer = _Layer(weights, Adapters(adapters), activation)
+    layer = _Layer(weights, Adapters(adapters), activation, narrow)
     factors = [factor for adapter in adapters for factor in (adapter.a, adapter.b)]
     return _Output.apply(*_Gradients.apply(x, layer, *factors), layer, factors)

@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HFValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 
+from shardtune.config.adapters import adapter_folder
 from shardtune.errors import UserError
 from shardtune.model.matrices import find_matrices
 from shardtune.model.saved_state import is_checkpoint, read_checkpoint_weights
@@ -36,6 +37,8 @@ _SUFFIXES = {
 PRIVATE_SETTINGS = ("vocab_size", "vocabulary_from")
 # What PEFT's wrappers add to the name of a module's own weight or bias.
 _WRAPPERS = re.compile(r"\.(token_adapter|base_layer|original_module|modules_to_save)(?=\.)")
+
+_AFTER_THE_MODULE = re.compile(r"(?=\.(?:lora_|token_adapter|base_layer|modules_to_save|weight$|bias$)|$)")
 
 
 def peft_key(name: str, target_parameters: list[str]) -> str:
@@ -101,15 +104,6 @@ def _shortest_names(paths: list[str], skeleton: PreTrainedModel, source: ModelSo
     return names if matched == set(paths) and not has_lookalikes else paths
 
 
-def adapter_folder(name: str | Path) -> Path:
-    if Path(name).is_dir():
-        return Path(name)
-    try:
-        return Path(snapshot_download(str(name), allow_patterns=["adapter_*"]))
-    except (OSError, HFValidationError):
-        raise UserError(f"adapter {name} is not a folder here, and not a hub repository that can be read.") from None
-
-
 def read_adapter(name: str | Path, source: ModelSource | None = None) -> Adapter:
     """The tensors and config of a PEFT adapter or of a checkpoint, under the names of the model that is trained.
 
@@ -133,7 +127,24 @@ def read_adapter(name: str | Path, source: ModelSource | None = None) -> Adapter
         raise UserError(
             f"adapter {name} cannot be read ({error}). It needs {CONFIG_FILE} and {WEIGHTS_FILE}."
         ) from None
-    return source.adapter_from_original(tensors, config) if source else (tensors, config)
+    if not source:
+        return tensors, config
+    tensors, config = source.adapter_from_original(tensors, config)
+    return _under_current_names(tensors, source.skeleton()), config
+
+
+def _under_current_names(tensors: dict[str, Tensor], skeleton: PreTrainedModel) -> dict[str, Tensor]:
+    """Rename modules that Transformers has since moved, as from Gemma 3's `language_model.model`, by its own rules."""
+    renamings = [rule for rule in get_model_conversion_mapping(skeleton) if isinstance(rule, WeightRenaming)]
+    modules = {path for path, _ in skeleton.named_modules()}
+
+    def rename(key: str) -> str:
+        path, rest = _AFTER_THE_MODULE.split(key, maxsplit=1)
+        path = path.removeprefix(PREFIX)
+        moved = rename_source_key(f"{path}.weight", renamings, [])[0].removesuffix(".weight")
+        return PREFIX + moved + rest if path not in modules and moved in modules else key
+
+    return {rename(key): tensor for key, tensor in tensors.items()}
 
 
 def whole_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

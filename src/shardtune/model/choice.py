@@ -6,12 +6,12 @@ from dataclasses import replace
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from shardtune.config.adapters import adapter_folder
 from shardtune.config.options import ModelOptions
 from shardtune.config.resolve import ADAPTER_SHAPE
 from shardtune.errors import UserError
 from shardtune.model.adapter import (
     CONFIG_FILE,
-    adapter_folder,
     join_slabs,
     read_adapter,
     vocabulary_paths,

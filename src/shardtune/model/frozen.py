@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from shardtune.kernels import eight_bit
 from shardtune.model.matrices import Matrix
 from shardtune.quant.weight import FrozenWeight, WeightFormat
 
@@ -22,6 +23,8 @@ class Frozen(nn.Module):
         super().__init__()
         self.matrix, self.format, self.start = matrix, format, start
         self.rows = matrix.rows if rows is None else rows
+        # An 8-bit type to multiply in, if not the step's own.
+        self.matmul_dtype: torch.dtype | None = None
         self._fields = format.fields
         for name, (width, dtype) in self._fields.items():
             if not dtype.is_floating_point:
@@ -66,6 +69,13 @@ class Stacked:
 
     def decode_stored(self, dtype: torch.dtype) -> Tensor:
         return FrozenWeight.concatenate(self.parts).decode_stored(dtype)
+
+
+def set_matmul(model: nn.Module, name: str) -> None:
+    """Multiply by this model's frozen weights in `int8`, in `fp8`, or for any other name in the dtype of the input."""
+    for module in model.modules():
+        if isinstance(module, Frozen):
+            module.matmul_dtype = eight_bit.FORMATS.get(name)
 
 
 def meta_parameter(*shape: int, dtype: torch.dtype = torch.float32, trained: bool = True) -> nn.Parameter:

@@ -79,17 +79,17 @@ class FrozenLinear(Projection):
         return [] if self.lora_A is None else [LowRank(self.lora_A, self.lora_B, self.scale, start)]
 
     def product(self, x: Tensor) -> Tensor:
-        weight = self.base.as_weight()
+        weight, narrow = self.base.as_weight(), self.base.matmul_dtype
         if self.is_plain:
-            return project(x, [weight], self.low_rank())
+            return project(x, [weight], self.low_rank(), narrow=narrow)
         assert self.lora_A is not None
         dropped = dropout(x, self.lora_dropout) if self.lora_dropout and self.training else x
-        base, reduced = project(x, [weight]), linear(dropped, self.lora_A)
+        base, reduced = project(x, [weight], narrow=narrow), linear(dropped, self.lora_A)
         if self.lora_magnitude_vector is None:
             return base.addmm_(reduced, self.lora_B.to(x.dtype).T, alpha=self.scale)
         # Small changes are summed apart from the base, whose rounding would swallow each of them alone.
         ratio = self.lora_magnitude_vector / self._row_norms(weight)
-        change = (base if dropped is x else project(dropped, [weight])) * (ratio - 1).to(x.dtype)
+        change = (base if dropped is x else project(dropped, [weight], narrow=narrow)) * (ratio - 1).to(x.dtype)
         change.addmm_(reduced, (self.lora_B * ratio[:, None]).to(x.dtype).T, alpha=self.scale)
         return change.add_(base)
 
@@ -126,7 +126,7 @@ def project_together(x: Tensor, layers: Sequence[FrozenLinear], activation: Acti
     if stacks and sum(rows) * format.columns <= _MOST_STACKED_WEIGHTS:
         parts = [Stacked(weights)]
     adapters = [adapter for index, layer in enumerate(layers) for adapter in layer.low_rank(sum(rows[:index]))]
-    out = project(x.to(layers[0].dtype), parts, adapters, activation)
+    out = project(x.to(layers[0].dtype), parts, adapters, activation, layers[0].base.matmul_dtype)
     if any(layer.bias is not None for layer in layers):
         biases = [out.new_zeros(layer.out_features) if layer.bias is None else layer.bias for layer in layers]
         out.add_(torch.cat(biases).to(out.dtype))

@@ -8,20 +8,21 @@ from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from shardtune.config.options import Options
+from shardtune.console import notice
 from shardtune.data.packs import Packing
 from shardtune.data.tokenizer import load_tokenizer
 from shardtune.kernels.allocator import tune_host_memory
 from shardtune.kernels.compiled import set_compiled
 from shardtune.kernels.eight_bit import check_hardware
-from shardtune.kernels.projection import set_base_matmul
 from shardtune.model.adapter import starting_values
 from shardtune.model.attention import fuse_batch_attention
+from shardtune.model.base_check import check_base
 from shardtune.model.build import Formats, build_model
 from shardtune.model.choice import choose_tuning
-from shardtune.model.frozen import Frozen
+from shardtune.model.frozen import Frozen, set_matmul
 from shardtune.model.layers import decoder_layers, limit_heap, save_activation_memory
 from shardtune.model.matrices import Matrix
-from shardtune.model.new_tokens import blank_tokens, with_new_tokens
+from shardtune.model.new_tokens import unlearned_tokens, with_new_tokens
 from shardtune.model.packed import PackedModel
 from shardtune.model.source import ModelSource
 from shardtune.model.tuning import Tuning
@@ -92,7 +93,12 @@ def prepare_model(
     tokenizer: PreTrainedTokenizerBase,
     packing: Packing | None = None,
     trained_ids: Iterable[int] = (),
+    unlearned: list[int] | None = None,
 ) -> Prepared:
+    """Build, shard and load the model. Collective.
+
+    Special tokens among `trained_ids` that the base never learned get trained rows, unless `unlearned` names them.
+    """
     if options.matmul != "default":
         check_hardware(options.matmul, ranks.device)
     set_stage("loading the model")
@@ -100,11 +106,14 @@ def prepare_model(
         tuning, adapter = choose_tuning(options, source)
         if ranks.local_rank == 0:
             source.download()
+            if options.adapter:
+                check_base(options.adapter, source)
     ranks.gather(None)
     checkpoint = source.open()
     added = tokenizer.convert_tokens_to_ids(options.added_tokens)
-    blank = blank_tokens(checkpoint, tokenizer, trained_ids)
-    tuning = with_new_tokens(tuning, checkpoint.skeleton, tokenizer, added, blank)
+    if unlearned is None:
+        unlearned = ranks.gather(unlearned_tokens(checkpoint, tokenizer, trained_ids))[0]
+    tuning = with_new_tokens(tuning, checkpoint.skeleton, tokenizer, added, unlearned)
 
     def formats(matrix: Matrix) -> WeightFormat:
         is_embedding = matrix.name not in checkpoint.matrices
@@ -115,8 +124,10 @@ def prepare_model(
     if ranks.device.type == "cpu":
         tune_host_memory(placement.reuse_memory)
     set_compiled(placement.compile)
-    set_base_matmul(options.matmul)
     model, root = assemble(source, tuning, formats, DTYPES[options.precision], placement, ranks, packing)
+    set_matmul(model, options.matmul)
+    if options.matmul != "default" and any(matrix.experts for matrix in checkpoint.matrices.values()):
+        notice(f"matmul {options.matmul} has no effect on the experts, whose batched products have no 8-bit kernel.")
     if ranks.device.type == "cpu" and placement.reuse_memory:
         limit_heap([*decoder_layers(model), *model.get_output_embeddings().slabs])
     given = starting_values(model, tuning, adapter, options.adapter) if options.adapter else {}

@@ -146,7 +146,7 @@ class Head(_Vocabulary):
 
         def logits(slab: Slab, x: Tensor) -> Tensor:
             if slab.base and not self._is_adapted(slab):
-                return project(x, [slab.base.as_weight()])
+                return project(x, [slab.base.as_weight()], narrow=slab.base.matmul_dtype)
             return linear(x, self._slab_weight(slab))
 
         x = self._input(hidden.reshape(-1, self.width))

@@ -22,8 +22,9 @@ import torch
 _BUSY_SHARE = 0.05
 _BUSY_BYTES = 2**18
 _PACKAGE = str(Path(__file__).parents[1])
-# A thread whose innermost frame is in one of these waits for other ranks.
-_COLLECTIVES = ("/torch/distributed/", "/shardtune/parallel/gather.py")
+# A thread that stands still in one of these waits for other ranks or for its GPU, and in the others for a network.
+_WAITING_FILES = ("/torch/", "/shardtune/parallel/gather.py")
+_NETWORK_FILES = ("/socket.py", "/ssl.py", "/httpcore", "/huggingface_hub/")
 
 _stage = "starting"
 _is_bounded = False
@@ -88,7 +89,7 @@ class Observer:
     """Looks at the thread that made it, from another thread."""
 
     def __init__(self, device: torch.device) -> None:
-        self._thread, self._on_gpu = threading.current_thread(), device.type == "cuda"
+        self._thread, self._device = threading.current_thread(), device
         self._process = psutil.Process()
         self._looked_at = time.monotonic()
         self._marks = -1
@@ -102,20 +103,28 @@ class Observer:
         stacks = _stacks_of_threads({thread.ident for thread in background})
         has_moved, self._stacks = stacks != self._stacks, stacks
         is_busy = self._growth("own CPU", _cpu_seconds(self._thread)) > busy_seconds
+        own_stack = stacks.get(self._thread.ident or 0, ())
+        spins = is_busy and not has_moved and self._may_wait_for_gpu(own_stack)
+        is_receiving = bool(transfers) or any(_is_in(stack, _NETWORK_FILES) for stack in stacks.values())
         has_progressed = (
             self._has_new_marks()
             or has_moved
             or _is_bounded
-            or (is_busy and not self._on_gpu)
-            or (bool(transfers) and self._growth("transfers' CPU", self._transfer_seconds(transfers)) != 0)
+            or (is_busy and not spins)
+            or (is_receiving and self._growth("transfers' CPU", self._transfer_seconds(transfers)) != 0)
             or self._growth("bytes", self._bytes_moved()) > _BUSY_BYTES
             or self._growth("children's CPU", self._children_seconds()) > busy_seconds
         )
         thread, stage = next(iter(transfers.items()), (self._thread, _stage))
         stack = stacks.get(thread.ident or 0, ())
-        in_collective = bool(stack) and any(part in stack[0][0] for part in _COLLECTIVES)
-        waits = in_collective or (self._on_gpu and is_busy and not has_moved)
+        waits = spins or _is_in(stack, _WAITING_FILES)
         return Look(has_progressed, waits, bool(transfers), f"while {stage}, at {_describe(stack)}")
+
+    def _may_wait_for_gpu(self, stack: Stack) -> bool:
+        """Our code and PyTorch's compute little on the host. The user's does, as long as the GPU has nothing queued."""
+        if self._device.type != "cuda":
+            return False
+        return _is_in(stack, (_PACKAGE, *_WAITING_FILES)) or not torch.cuda.default_stream(self._device).query()
 
     def _growth(self, name: str, total: float) -> float:
         before, self._totals[name] = self._totals.get(name, 0), total
@@ -130,7 +139,9 @@ class Observer:
 
     def _transfer_seconds(self, transfers: dict[threading.Thread, str]) -> float:
         """The CPU time of the threads that transfer, and of thread pools, whose threads are not daemons."""
-        pools = {thread for thread in threading.enumerate() if not thread.daemon} - {self._thread}
+        pools = {thread for thread in threading.enumerate() if not thread.daemon}
+        if transfers:
+            pools.discard(self._thread)  # It may be spinning for the GPU beside a checkpoint's writer.
         return math.fsum(map(_cpu_seconds, pools | transfers.keys()))
 
     def _bytes_moved(self) -> int:
@@ -158,6 +169,11 @@ def _stacks_of_threads(left_out: set[int | None]) -> dict[int, Stack]:
         return tuple((frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in walk_stack(top))
 
     return {thread: calls(top) for thread, top in sys._current_frames().items() if thread not in left_out}
+
+
+def _is_in(stack: Stack, files: tuple[str, ...]) -> bool:
+    """Whether the path of the innermost call's file contains one of `files`."""
+    return bool(stack) and any(part in stack[0][0] for part in files)
 
 
 def _is_background(thread: threading.Thread) -> bool:

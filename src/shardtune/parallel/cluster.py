@@ -1,5 +1,6 @@
 """What `torchrun`, `accelerate launch` and `srun` tell a process through its environment."""
 
+import contextlib
 import fcntl
 import os
 import re
@@ -11,8 +12,10 @@ from pathlib import Path
 
 import psutil
 
-from shardtune.console import printable
+from shardtune.console import notice
 from shardtune.errors import UserError
+
+LOOPBACK = "127.0.0.1"
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,8 @@ def adopt_slurm_step() -> None:
     os.environ.update(task.environment(), SHARDTUNE_SRUN="1")
     if local_size == 1:
         os.environ["SHARDTUNE_NODE"] = "1"
+    if local_size == world_size:
+        os.environ["MASTER_ADDR"] = LOOPBACK
     os.environ.setdefault("MASTER_ADDR", first_host(os.environ["SLURM_STEP_NODELIST"]))
     # Steps that share a node get different ports, below the range that the kernel hands out by itself.
     step = int(os.environ["SLURM_JOB_ID"]) * 16 + int(os.environ.get("SLURM_STEP_ID", 0))
@@ -112,10 +117,11 @@ def first_host(node_list: str) -> str:
 def report_failure(message: str, status: int) -> int:
     """Print the message unless another rank has. One of several ranks exits here; a lone process gets `status`."""
     if _is_first_failure():
-        print(printable(f"shardtune: {message}"), file=sys.stderr, flush=True)
+        notice(f"shardtune: {message}", on_any_rank=True)
     if current_task().world_size > 1:
         # An orderly exit would wait for collectives that this rank has left.
-        sys.stdout.flush()
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
         os._exit(status)
     return status
 

@@ -1,15 +1,17 @@
 """Run a function on every rank, starting the ranks unless a launcher already has."""
 
 import contextlib
+import fcntl
 import functools
 import os
 import pickle
+import shutil
 import signal
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,7 +24,7 @@ from shardtune.errors import RunError
 from shardtune.parallel.board import BOARD_FILES
 from shardtune.parallel.cluster import Task, current_task, ranks_to_start
 from shardtune.parallel.meeting import LATE_START_SECONDS, START_SECONDS
-from shardtune.parallel.signals import AT_ONCE, RESUMES, STOP_SIGNALS, Stopped, StopRequests
+from shardtune.parallel.signals import AT_ONCE, RESUMES, STOP_SIGNALS, Stopped, StopRequests, signals_to_stop
 from shardtune.parallel.stalls import SIGNAL_GRACE_SECONDS
 from shardtune.parallel.worker import run_rank
 
@@ -30,6 +32,7 @@ T = TypeVar("T")
 
 # How long the other ranks have to close their files once one has failed.
 GRACE_SECONDS = 3
+_LOCK = "launcher.lock"
 
 
 def launch(
@@ -50,12 +53,26 @@ def launch(
         if options.nproc not in (None, current_task().local_size):
             notice(f"nproc {options.nproc} has no effect: the launcher decides how many ranks there are.")
         return call()
-    with tempfile.TemporaryDirectory(prefix="shardtune-") as name:
-        folder = Path(name)
+    with _private_folder() as folder:
         # Importing a library may be enough to open the CUDA driver, which does not survive a fork.
         fork = fork and torch.cuda.device_count() == 0
         _run_ranks(call, _environments(count, folder), folder, fork, meanwhile, options.stall_timeout)
         return pickle.loads((folder / "result-0").read_bytes())
+
+
+@contextlib.contextmanager
+def _private_folder() -> Iterator[Path]:
+    """A temporary folder for the ranks. Those of launchers that were killed, and so hold no lock, are removed first."""
+    for lock in Path(tempfile.gettempdir()).glob(f"shardtune-*/{_LOCK}"):
+        with contextlib.suppress(OSError), lock.open() as file:
+            if lock.parent.lstat().st_uid == os.getuid():
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(lock.parent)
+    with tempfile.TemporaryDirectory(prefix="shardtune-") as name, Path(name, "draft").open("w") as file:
+        # It gets its name only once it is held.
+        fcntl.flock(file, fcntl.LOCK_EX)
+        Path(file.name).rename(Path(name, _LOCK))
+        yield Path(name)
 
 
 def _environments(count: int, folder: Path) -> dict[int, dict[str, str]]:
@@ -76,10 +93,9 @@ def _run_ranks(
     stall_timeout: float,
 ) -> None:
     # The elastic launcher installs handlers that kill the ranks. Ours let them save first.
-    taken = (
-        (*STOP_SIGNALS, signal.SIGHUP, signal.SIGQUIT) if threading.current_thread() is threading.main_thread() else ()
-    )
+    taken = (*STOP_SIGNALS, signal.SIGQUIT) if threading.current_thread() is threading.main_thread() else ()
     handlers = {int(number): signal.getsignal(number) or signal.SIG_DFL for number in taken}
+    passed_on = signals_to_stop()
     entrypoint: Callable[..., Any] | str
     arguments: tuple[Any, ...]
     # A forked rank reads this only if it is restarted.
@@ -104,7 +120,7 @@ def _run_ranks(
 
     try:
         for number, handler in handlers.items():
-            signal.signal(number, pass_on if number in STOP_SIGNALS else handler)
+            signal.signal(number, pass_on if number in passed_on else handler)
         _watch(running, folder, meanwhile, patience)
     finally:
         _send(running.values(), signal.SIGKILL)

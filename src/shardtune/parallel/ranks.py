@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from shardtune.errors import UserError
-from shardtune.parallel.cluster import Task, adopt_slurm_step, current_task, started_by_srun
+from shardtune.parallel.cluster import LOOPBACK, Task, adopt_slurm_step, current_task, started_by_srun
 from shardtune.parallel.devices import claim_device
 from shardtune.parallel.restart import earlier_notes
 
@@ -135,6 +135,11 @@ def _connect(task: Task, timeout: timedelta) -> dist.Store:
             "RANK and WORLD_SIZE are set without MASTER_ADDR and MASTER_PORT. Set all four, or none. "
             "On several nodes, also set LOCAL_RANK and LOCAL_WORLD_SIZE."
         )
+    if started_by_srun() and task.local_size == task.world_size and task.rank == 0:
+        # PyTorch's own server listens on every interface, and lets anyone in.
+        listener = socket.create_server((LOOPBACK, int(os.environ["MASTER_PORT"])))
+        port = listener.getsockname()[1]
+        return dist.TCPStore(LOOPBACK, port, task.world_size, True, timeout, master_listen_fd=listener.detach())
     store, _, _ = next(dist.rendezvous("env://", task.rank, task.world_size, timeout=timeout))
     return store
 

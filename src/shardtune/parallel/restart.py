@@ -8,10 +8,14 @@ import contextlib
 import json
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-_VARIABLE = "SHARDTUNE_RESTARTS"
+from shardtune.config.options import Options
+
+_NOTES, _OPTIONS = "SHARDTUNE_RESTARTS", "SHARDTUNE_OPTIONS"
+_passed_on: dict[str, str] = {}
 _arguments: list[str] | None = None
 
 Note = dict[str, Any]
@@ -23,6 +27,15 @@ def allow_restart(module: str, *arguments: str) -> None:
     _arguments = [sys.executable, "-P", "-m", module, *arguments]
 
 
+def read_once(read: Callable[[], Options]) -> Options:
+    """The command's options as its first attempt read them: the YAML file may have been edited since."""
+    if earlier_notes() and _OPTIONS in os.environ:
+        return Options.model_validate_json(os.environ[_OPTIONS])
+    options = read()
+    _passed_on[_OPTIONS] = options.model_dump_json(exclude_unset=True)
+    return options
+
+
 def is_own_process() -> bool:
     """Whether shardtune's command or launcher started this process. Otherwise it is the user's script or notebook."""
     return _arguments is not None
@@ -30,7 +43,7 @@ def is_own_process() -> bool:
 
 def earlier_notes() -> list[Note]:
     """One note for each time that this process has been restarted."""
-    return json.loads(os.environ.get(_VARIABLE, "[]"))
+    return json.loads(os.environ.get(_NOTES, "[]"))
 
 
 def restart(note: Note) -> NoReturn:
@@ -40,5 +53,5 @@ def restart(note: Note) -> NoReturn:
     for descriptor in (int(path.name) for path in Path("/proc/self/fd").iterdir()):
         with contextlib.suppress(OSError):
             os.set_inheritable(descriptor, descriptor <= 2)
-    passed_on = {_VARIABLE: json.dumps([*earlier_notes(), note]), "PYTHONPATH": os.pathsep.join(sys.path)}
-    os.execve(sys.executable, _arguments, os.environ | passed_on)
+    passed_on = {_NOTES: json.dumps([*earlier_notes(), note]), "PYTHONPATH": os.pathsep.join(sys.path)}
+    os.execve(sys.executable, _arguments, os.environ | _passed_on | passed_on)

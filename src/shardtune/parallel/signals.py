@@ -13,7 +13,7 @@ from typing import Self
 from shardtune.errors import RunError, UserError
 from shardtune.parallel.worker import abort
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGUSR1, signal.SIGTERM)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGUSR1, signal.SIGTERM, signal.SIGHUP)
 # How long a single process's main thread gets to leave its kernel and unwind.
 UNWIND_SECONDS = 2
 # One Ctrl-C may arrive twice, from the terminal and from a launcher that passes it on.
@@ -21,6 +21,12 @@ ECHO_SECONDS = 0.3
 
 RESUMES = "The same command resumes from the newest checkpoint."
 AT_ONCE = f"stopped at once by a second Ctrl-C. {RESUMES}"
+
+
+def signals_to_stop() -> list[int]:
+    """The signals that save the run and end it. Under `nohup`, which ignores SIGHUP, that is not one."""
+    is_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [number for number in STOP_SIGNALS if not (is_nohup and number == signal.SIGHUP)]
 
 
 class Stopped(RunError):
@@ -64,7 +70,7 @@ class Signals:
             undo.enter_context(writer).setblocking(False)
             if threading.current_thread() is threading.main_thread():
                 undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False))
-                for number in STOP_SIGNALS:
+                for number in signals_to_stop():
                     undo.callback(signal.signal, number, signal.signal(number, self._handle) or signal.SIG_DFL)
             threading.Thread(target=self._listen, args=[reader], name="shardtune-signals", daemon=True).start()
             self._undo = undo.pop_all()
@@ -89,7 +95,7 @@ class Signals:
         """
         if alone:
             self._interrupt = self._is_ending = True
-            signal.pthread_kill(threading.main_thread().ident or 0, self.requests.first)
+            signal.pthread_kill(threading.main_thread().ident or 0, self.requests.first or signal.SIGTERM)
             if hasattr(sys, "ps1") or self._left.wait(UNWIND_SECONDS):
                 return
         abort(error)

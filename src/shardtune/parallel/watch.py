@@ -33,6 +33,7 @@ class Watch:
         self._board, self._task, self._timeout, self._own_loop = board, task, timeout, own_loop
         self._observer = Observer(device)
         self._period = min(1.0, timeout / 10)
+        self._seconds_to_save = max(timeout, SIGNAL_GRACE_SECONDS)
         self._own = Report(process=(socket.gethostname(), os.getpid(), psutil.Process().create_time()))
         self._reports: dict[int, Report] = {}
         self._stall: Stall | None = None
@@ -51,8 +52,8 @@ class Watch:
 
     def stop(self) -> None:
         """End the threads. Does not return if the run is already being ended or restarted."""
-        if self._stall or self._own.restart:
-            threading.Event().wait()
+        while self._stall or self._own.restart:
+            time.sleep(self._period)
         self._own.has_left = True
         self._stopped.set()
         for thread in filter(threading.Thread.is_alive, self._threads):
@@ -91,12 +92,18 @@ class Watch:
 
     def _judge(self) -> None:
         clock = StallClock(self._task.rank, self._task.world_size, self._timeout)
+        overdue_seconds = 0.0
         # Time is counted in turns of this loop, so a job that is suspended as a whole has not stalled when it resumes.
         while not self._stopped.wait(self._period):
             self._follow_others()
             stall = clock.advance(self._reports, self._period)
-            if stall and (self._own.waits or not self._own_loop):
-                self._end_stalled(stall)
+            self._stall = stall = stall if self._own.waits or not self._own_loop else None
+            overdue_seconds = overdue_seconds + self._period if stall else 0
+            if stall and self._speaks_for(stall):
+                self._give_verdict(stall)
+            # One rank's clock may run out just before the run recovers, so the others end only if the stall lasts.
+            if stall and overdue_seconds > self._seconds_to_save + 5 * self._period:
+                self._end(stall.message)
 
     def _follow_others(self) -> None:
         """End or restart this rank if another has decided so."""
@@ -111,23 +118,19 @@ class Watch:
         if len(notes) == self._task.world_size or (self._own.restart and not self._threads[0].is_alive()):
             restart(notes[0] if notes else self._own.restart or {})
 
-    def _end_stalled(self, stall: Stall) -> NoReturn:
-        """The first rank that is not at fault saves what it can and gives the verdict. The others wait for that."""
-        self._stall = stall
-        healthy = [rank for rank in range(self._task.world_size) if rank not in stall.culprits]
-        speaker = 0 if self._own_loop or not healthy else healthy[0]
-        seconds_to_save = max(self._timeout, SIGNAL_GRACE_SECONDS)
-        verdict = f"{stall.message} If it was only slow, raise stall_timeout."
-        if self._task.rank == speaker or self._own_loop:
-            self._own.verdict = verdict = f"{verdict} {self._rescue(not stall.silent, seconds_to_save)}".strip()
-            time.sleep(2 * self._period)
-        else:
-            for _ in range(int(seconds_to_save / self._period) + 5):
-                time.sleep(self._period)
-                self._follow_others()
+    def _speaks_for(self, stall: Stall) -> bool:
+        """Whether this is the first rank that is not at fault. In an own loop, any rank that waits speaks."""
+        healthy = (rank for rank in range(self._task.world_size) if rank not in stall.culprits)
+        return self._own_loop or self._task.rank == next(healthy, 0)
+
+    def _give_verdict(self, stall: Stall) -> NoReturn:
+        """Save what can be saved, tell the other ranks, and end."""
+        saved = self._rescue(all_answer=not stall.silent)
+        self._own.verdict = verdict = f"{stall.message} If it was only slow, raise stall_timeout. {saved}".strip()
+        time.sleep(2 * self._period)
         self._end(verdict)
 
-    def _rescue(self, all_answer: bool, seconds: float) -> str:
+    def _rescue(self, all_answer: bool) -> str:
         """Run `rescue` in a thread, since it may need what has frozen."""
         if not (rescue := self.rescue):
             return ""
@@ -139,7 +142,7 @@ class Watch:
 
         thread = threading.Thread(target=save, name="shardtune-rescue", daemon=True)
         thread.start()
-        thread.join(seconds)
+        thread.join(self._seconds_to_save)
         return outcome[0]
 
     def _end(self, verdict: str) -> NoReturn:

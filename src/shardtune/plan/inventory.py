@@ -66,7 +66,7 @@ class Inventory:
 
 
 def _may_train_token_rows(options: Options, source: ModelSource, data: Data | None) -> bool:
-    """Only the weights tell whether a special token's row is blank, so any but the base's own EOS may be."""
+    """Only the weights tell whether a special token's row was ever learned, so any but the base's own EOS may be."""
     if options.added_tokens or not data:
         return bool(options.added_tokens)
     # The tokenizer's EOS follows the chat template, so it may be one that the base has never seen.

@@ -40,9 +40,13 @@ def list_checkpoints(folder: Path) -> dict[int, Path]:
 
 
 def verify_checkpoint(folder: Path, ranks: Ranks) -> dict[str, Any]:
-    """Return the manifest, or raise on every rank. Each rank checks a share of the files."""
+    """Return the manifest if the state is whole, or raise on every rank. Each rank checks a share of the files.
+
+    The files beside the state serve other commands. A run does not need them, and so does not lose its weights to them.
+    """
     manifest = on_first_rank(ranks, lambda: saved_state.read_manifest(folder))
-    share = list(manifest["files"].items())[ranks.rank :: ranks.world_size]
+    state = [(name, checksum) for name, checksum in manifest["files"].items() if name.startswith(f"{STATE}/")]
+    share = state[ranks.rank :: ranks.world_size]
     on_every_rank(ranks, lambda: saved_state.verify_files(folder, share))
     return manifest
 

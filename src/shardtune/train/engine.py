@@ -19,11 +19,14 @@ from shardtune.data.prepare import Data
 from shardtune.data.steps import Steps
 from shardtune.data.store import Examples
 from shardtune.errors import UserError
+from shardtune.export.tokenizer_files import save_tokenizer
 from shardtune.export.trained import save_prepared, write_adapter_config
 from shardtune.export.writer import write_generation_config
 from shardtune.kernels.visibility import upload
 from shardtune.model.adapter import peft_config
+from shardtune.model.base_check import sample_tensors, write_base_file
 from shardtune.model.build import count_parameters
+from shardtune.model.choice import choose_tuning
 from shardtune.model.families import has_dropout, packing_for
 from shardtune.model.layers import mark_each_layer
 from shardtune.model.prepare import prepare_model
@@ -32,6 +35,7 @@ from shardtune.parallel.activity import set_stage
 from shardtune.parallel.placement import Placement
 from shardtune.parallel.ranks import Ranks
 from shardtune.parallel.shard import reshard
+from shardtune.train.agree import on_first_rank
 from shardtune.train.objectives import OBJECTIVES, Objective, Scores
 from shardtune.train.optimizer import Optimizer
 from shardtune.train.reference import Reference
@@ -46,8 +50,16 @@ class Engine:
     """Every method is collective unless it says otherwise."""
 
     def __init__(
-        self, options: Options, source: ModelSource, data: Data, steps: Steps | None, placement: Placement, ranks: Ranks
+        self,
+        options: Options,
+        source: ModelSource,
+        data: Data,
+        steps: Steps | None,
+        placement: Placement,
+        ranks: Ranks,
+        unlearned: list[int] | None = None,
     ) -> None:
+        """`unlearned` is for a resumed run: the tokens whose rows it has trained so far."""
         self.options = options = options.model_copy(update={"max_length": data.max_length})
         self.data, self.steps, self.placement, self.ranks = data, steps, placement, ranks
         self.objective = OBJECTIVES[options.objective]
@@ -68,19 +80,24 @@ class Engine:
         self.packing = packing_for(source.config, options.share_prefixes and not self._uses_dropout)
         _check_token_ids(options, source, data)
         trained_ids = data.trained_token_ids if steps else ()
-        self.prepared = prepare_model(options, source, placement, ranks, data.tokenizer, self.packing, trained_ids)
+        self.prepared = prepare_model(
+            options, source, placement, ranks, data.tokenizer, self.packing, trained_ids, unlearned
+        )
         self.model = self.prepared.root.train(self._uses_dropout)
         mark_each_layer(self.prepared.model, ranks.device)
         self.parameter_counts = count_parameters(self.model)
         if steps:
             self.optimizer = Optimizer(self.prepared.model, options, ranks)
             self._adapter_config = None if options.tune == "full" else peft_config(self.prepared.tuning, source)
+            # Now, since the files may change while the run goes on.
+            self._base_samples = on_first_rank(ranks, lambda: sample_tensors(source.weight_files()))
 
     def begin(self, cache_folder: Path | None) -> None:
         """Call once, while the model is still as the run starts."""
         if self.steps and (self.ranks.device.type != "cpu" or len(self.steps) >= _CPU_STEPS_WORTH_A_TRIAL):
             set_stage("trying the largest pack")
-            self._try_largest_pack()
+            with self._seeded(0):
+                self._try_largest_pack()
         if self.objective.needs_reference:
             set_stage("scoring the reference")
             self.reference.fill(self._examples_of_the_run(), self._score, cache_folder, self.ranks)
@@ -88,11 +105,10 @@ class Engine:
     def compute_gradients(self, step: int, indices: Sequence[int]) -> dict[str, float]:
         """Changes nothing that a checkpoint holds."""
         examples = [self.data.train[index] for index in indices]
-        # Dropout depends on the step alone, so a checkpoint needs no random state.
-        torch.manual_seed(xxhash.xxh32_intdigest(f"{self.options.seed} {step} {self.ranks.rank}".encode()))
         self.optimizer.zero_gradients()
-        objective = self._objective_for(examples)
-        shares = self._run_packs(objective, self.optimizer.loss_scale / objective.weight())
+        with self._seeded(step):
+            objective = self._objective_for(examples)
+            shares = self._run_packs(objective, self.optimizer.loss_scale / objective.weight())
         *totals, squared_norm = self.ranks.sum(torch.cat([shares, self.optimizer.reduce_gradients()[None]])).tolist()
         metrics = {name: total / objective.weight() for name, total in zip(objective.metrics, totals, strict=True)}
         self._grad_norm = math.sqrt(squared_norm) / self.optimizer.loss_scale
@@ -129,11 +145,15 @@ class Engine:
 
     def save_model(self, folder: Path) -> None:
         save_prepared(self.prepared, folder, self.data.stop_token_ids)
+        if self._adapter_config and self.ranks.is_first:
+            write_base_file(self._base_samples, folder)
 
     def save_description(self, folder: Path) -> None:
         """What reading a checkpoint as an adapter needs. Not collective."""
         if self._adapter_config:
             write_adapter_config(self._adapter_config, folder)
+            write_base_file(self._base_samples, folder)
+        save_tokenizer(self.data.tokenizer, folder, self.prepared.source)
         write_generation_config(self.prepared.source, folder, self.data.stop_token_ids)
 
     def _packs(self, examples: Sequence[Example]) -> list[Pack]:
@@ -181,6 +201,17 @@ class Engine:
         return self.ranks.sum(values)
 
     @contextmanager
+    def _seeded(self, step: int) -> Iterator[None]:
+        """Make dropout depend on the step alone, so a checkpoint needs no random state. The caller's is put back."""
+        seed = xxhash.xxh32_intdigest(f"{self.options.seed} {step} {self.ranks.rank}".encode())
+        gpus = [self.ranks.device] if self.ranks.device.type == "cuda" else []
+        with torch.random.fork_rng(gpus):
+            torch.default_generator.manual_seed(seed)
+            if gpus:
+                torch.cuda.manual_seed(seed)
+            yield
+
+    @contextmanager
     def _evaluating(self) -> Iterator[None]:
         was_training = self.model.training
         self.model.eval()
@@ -191,6 +222,9 @@ class Engine:
 
     def _examples_of_the_run(self) -> Iterator[Example]:
         steps = self.steps
+        # Later epochs bring nothing new, except KTO's pairs of one example's prompt and another's reply.
+        if steps and steps.epoch(len(steps) - 1) > 0 and self.options.objective != "kto":
+            steps = None
         evaluated = [*self.data.evals.values(), *([] if steps else [self.data.train])]
         batches = ([self.data.train[index] for index in steps[step]] for step in range(len(steps))) if steps else ()
         for batch in chain(batches, *map(_in_batches, evaluated)):
@@ -217,8 +251,10 @@ def _trained_tokens(examples: Sequence[Example]) -> int:
 
 def _check_token_ids(options: Options, source: ModelSource, data: Data) -> None:
     rows = source.config.get_text_config().vocab_size
-    if options.added_tokens or options.adapter:
-        rows = max(rows, len(data.tokenizer))
+    if data.largest_token_id >= rows and options.adapter:
+        tuning, _ = choose_tuning(options, source)
+        rows = max([tuning.vocab_size or rows, *(1 + max(ids) for ids in tuning.trainable_token_indices.values())])
+    rows = max([rows, *(1 + token for token in data.tokenizer.convert_tokens_to_ids(options.added_tokens))])
     if data.largest_token_id >= rows:
         raise UserError(
             f"the data has token id {data.largest_token_id}, and {options.model} has only {rows} tokens. "

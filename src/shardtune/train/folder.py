@@ -1,14 +1,18 @@
 """The output folder: its lock, the run that it holds, and which of its files are ours. Used by the first rank."""
 
 import contextlib
+import itertools
 import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
 
 from shardtune.config.run_file import LEDGER
+from shardtune.console import notice
 from shardtune.errors import UserError
 from shardtune.model.saved_state import is_checkpoint, json_checksum
 from shardtune.parallel.ranks import Ranks
@@ -16,7 +20,7 @@ from shardtune.train.agree import on_every_rank, on_first_rank
 from shardtune.train.checkpoint import list_checkpoints
 from shardtune.train.files import SCRATCH, open_like_folder, remove, replacing, scratch_path, set_aside, sync, writing
 from shardtune.train.history import METRICS, Record
-from shardtune.train.identity import Identity
+from shardtune.train.identity import Identity, differences
 
 LOCK = ".shardtune.lock"
 REFERENCE_CACHE = ".shardtune-reference-"
@@ -36,6 +40,19 @@ def read_ledger(path: Path) -> dict[str, Any]:
         return {}
     except (OSError, ValueError, TypeError) as error:
         raise UserError(f"cannot read {path / LEDGER}: {error}. Remove it, or choose another output_dir.") from None
+
+
+def _free_name(path: Path) -> Path:
+    """`path`, or else the first of `path-2`, `path-3` and so on that does not exist."""
+    names = itertools.chain([path], (path.with_name(f"{path.name}-{number}") for number in itertools.count(2)))
+    return next(name for name in names if not os.path.lexists(name))
+
+
+def _is_whole(weights: Path) -> bool:
+    """The library checks a file's size against its header."""
+    with contextlib.suppress(OSError, SafetensorError), safe_open(weights, "numpy"):
+        return True
+    return False
 
 
 def require_shared(path: Path, ranks: Ranks) -> None:
@@ -92,9 +109,9 @@ class RunFolder:
 
     @property
     def is_finished(self) -> bool:
-        """Whether the run ended, and its weights are still here."""
+        """Whether the run ended, and its weights are still here and of their full length."""
         weights = [name for name in self.ledger.get("files", []) if name.endswith(".safetensors")]
-        return bool(self.ledger.get("result")) and all((self.path / name).exists() for name in weights)
+        return bool(self.ledger.get("result")) and all(_is_whole(self.path / name) for name in weights)
 
     def identity(self) -> Identity | None:
         """The run in this folder, unless it never finished a step and so has nothing to lose."""
@@ -119,15 +136,39 @@ class RunFolder:
     def is_free(self, name: str) -> bool:
         return name in self.ledger["files"] or not (self.path / name).exists()
 
-    def begin(self, identity: Identity, resumed_from: str | None, replace: bool) -> None:
-        """Make the folder this run's. With `replace`, remove what an earlier run wrote, and nothing else."""
+    def begin(self, identity: Identity, resumed_from: str | None, replace: bool, damaged: list[Path]) -> None:
+        """Make the folder this run's. With `replace`, take away what an earlier run wrote, and nothing else.
+
+        `damaged` checkpoints here get a name under which no run prunes them: their weights may still be of use.
+        """
         with writing(self.path):
             self._remove_matching(SCRATCH)
-            for path in self.own_files() if replace else ():
-                if not resumed_from or path.resolve() != Path(resumed_from).resolve():
-                    remove(path)
+            for path in damaged:
+                if path.parent == self.path:
+                    kept = path.rename(_free_name(path.with_name(f"{path.name}.damaged")))
+                    notice(f"{path} is kept as {kept.name}.")
+            if replace:
+                resumed = resumed_from and Path(resumed_from).resolve()
+                self._take_away([path for path in self.own_files() if path.resolve() != resumed], identity)
             files = [] if replace else self.ledger.get("files", [])
             self._update(identity=identity, resumed_from=resumed_from, result=None, files=files)
+
+    def _take_away(self, paths: list[Path], successor: Identity) -> None:
+        """Remove an earlier run's files or, if it is unfinished and has checkpoints, move them to a folder of theirs.
+
+        A requeued job has `overwrite_output_dir` in its command, and must not lose days to one row added meanwhile.
+        """
+        if self.ledger.get("result") or not any(map(is_checkpoint, paths)):
+            for path in paths:
+                remove(path)
+            return
+        earlier = self.ledger.get("identity")
+        why = f" ({'; '.join(differences(earlier, successor))})" if earlier else ""
+        shelter = _free_name(self.path / "replaced")
+        shelter.mkdir()
+        for path in paths:
+            path.rename(shelter / path.name)
+        notice(f"{self.path} held an unfinished run that differs from this one{why}. It is kept in {shelter}.")
 
     def claim(self, *names: str) -> None:
         """Record names as ours before writing to them."""
@@ -160,7 +201,7 @@ class RunFolder:
 
     def finish(self, last_step: Record) -> None:
         self._update(result=last_step)
-        # An identity only samples a model's files and names a hub adapter, so a later run must not trust these.
+        # An identity only samples a model's tensors, so a later run must not trust these.
         self._remove_matching(REFERENCE_CACHE)
 
     def _foreign_model_files(self) -> list[str]:

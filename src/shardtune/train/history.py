@@ -1,11 +1,14 @@
 """The metrics of every finished step. Whatever the loop decides from the past, it decides from these."""
 
+import contextlib
 import json
 import math
 import threading
 from pathlib import Path
 from typing import Any
 
+from shardtune.errors import UserError
+from shardtune.model.saved_state import checksum
 from shardtune.train.files import replacing, writing
 
 METRICS = "metrics.jsonl"
@@ -13,8 +16,17 @@ METRICS = "metrics.jsonl"
 Record = dict[str, Any]
 
 
-def read_records(folder: Path) -> list[Record]:
-    return [json.loads(line) for line in (folder / METRICS).read_text().splitlines()]
+def read_records(checkpoint: Path, manifest: dict[str, Any]) -> list[Record]:
+    """The steps up to a checkpoint: from its own copy or, if that is damaged, from another that starts the same."""
+    for folder in (checkpoint, checkpoint.parent, *checkpoint.parent.glob("checkpoint-*")):
+        with contextlib.suppress(OSError):
+            lines = (folder / METRICS).read_bytes().splitlines(keepends=True)[: manifest["step"]]
+            if checksum(b"".join(lines)) == manifest["files"][METRICS]:
+                return [json.loads(line) for line in lines]
+    raise UserError(
+        f"{checkpoint} has whole weights, but its {METRICS} is missing or altered, and the run needs that to go on. "
+        "Restore the file, move the checkpoint away to resume an earlier one, or pass it as --adapter to a new run."
+    )
 
 
 def as_lines(records: list[Record]) -> str:

@@ -14,6 +14,11 @@ from shardtune.version import VERSION
 
 ALWAYS_SHOWN = {"tune", "objective", "quantization", "lr_scheduler_type", "seed"}
 ADAPTER_SHOWN = {"lora_r", "lora_alpha", "lora_dropout", "lora_target_modules"}
+_BITSANDBYTES = {
+    "nf4": 'load_in_4bit=True, bnb_4bit_quant_type="nf4"',
+    "fp4": 'load_in_4bit=True, bnb_4bit_quant_type="fp4"',
+    "int8": "load_in_8bit=True",
+}
 PLACES = {name for names in LOCATIONS.values() for name in names}
 
 
@@ -38,7 +43,6 @@ def model_card(options: Options, records: list[Record], saved_step: int, trainab
         "Loss at that step": f"{last['loss']:.4f}",
     } | ({"Evaluation loss": f"{last['eval_loss']:.4f}"} if "eval_loss" in last else {})
     table = "\n".join(f"| {name} | {value} |" for name, value in results.items())
-    auto_class = "peft import AutoPeftModelForCausalLM" if is_lora else "transformers import AutoModelForCausalLM"
     quantized = (
         f" It was trained against the base in {options.quantization}; `shardtune export` merges it into those values."
         if is_lora and options.quantization != "none"
@@ -51,11 +55,7 @@ def model_card(options: Options, records: list[Record], saved_step: int, trainab
 
 Trained with shardtune {VERSION}.{quantized}
 
-```python
-from {auto_class}
-
-model = {auto_class.split()[-1]}.from_pretrained("path/to/this/folder")
-```
+{_fenced(_usage(options), "python")}
 
 | Result | |
 |---|---|
@@ -67,7 +67,32 @@ model = {auto_class.split()[-1]}.from_pretrained("path/to/this/folder")
 
 `run.yaml` has every option, and `shardtune train run.yaml --output_dir NEW` repeats the run.
 
-{_fenced(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))}
+{_fenced(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), "yaml")}
+"""
+
+
+def _usage(options: Options) -> str:
+    """Code that prompts the model as it was trained: on the quantized base, with its template and system prompt."""
+    is_quantized = options.quantization != "none"
+    if options.tune == "full":
+        loader, imports = "AutoModelForCausalLM", "from transformers import AutoModelForCausalLM, AutoTokenizer"
+    else:
+        loader = "AutoPeftModelForCausalLM"
+        imports = (
+            f"from peft import {loader}\nfrom transformers import AutoTokenizer{', BitsAndBytesConfig' * is_quantized}"
+        )
+    quantization = f"quantization = BitsAndBytesConfig({_BITSANDBYTES[options.quantization]})\n" if is_quantized else ""
+    system = [{"role": "system", "content": options.system_prompt}] if options.system_prompt else []
+    return f"""{imports}
+
+folder = "path/to/this/folder"
+{quantization}model = {loader}.from_pretrained(folder{", quantization_config=quantization" * is_quantized})
+tokenizer = AutoTokenizer.from_pretrained(folder)
+
+messages = {[*system, {"role": "user", "content": "Hello"}]!r}
+prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt").to(model.device)
+output = model.generate(**prompt, max_new_tokens=64, do_sample=False)
+print(tokenizer.decode(output[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True))
 """
 
 
@@ -77,6 +102,6 @@ def _without_folders(value: Any) -> Any:
     return Path(value).name if isinstance(value, str) and value.startswith("/") else value
 
 
-def _fenced(text: str) -> str:
+def _fenced(text: str, language: str) -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}yaml\n{printable(text)}{fence}"
+    return f"{fence}{language}\n{printable(text)}{fence}"

@@ -24,7 +24,7 @@ T = TypeVar("T")
 class OutOfDeviceMemory(RunError):
     """The error to show if no leaner plan can be tried, and what the next attempt needs to know if one can."""
 
-    def __init__(self, message: str, shortfall: Shortfall | None = None) -> None:
+    def __init__(self, message: str, shortfall: Shortfall) -> None:
         super().__init__(message)
         self.shortfall = shortfall
 
@@ -35,12 +35,14 @@ def with_leaner_plans(attempt: Callable[[list[Shortfall]], T], ranks: Ranks, wat
     shardtune's own processes start again, and so come back here. A user's script or notebook must not, so there a lone
     rank tries again in place, and several ranks cannot.
     """
-    shortfalls = [Shortfall(Placement(**note["placement"]), note["description"]) for note in earlier_notes()]
+    shortfalls = [
+        Shortfall(Placement(**note["placement"]), note["description"], note["had_begun"]) for note in earlier_notes()
+    ]
     while True:
         try:
             return attempt(shortfalls)
         except OutOfDeviceMemory as error:
-            if not error.shortfall or (ranks.world_size > 1 and not is_own_process()):
+            if ranks.world_size > 1 and not is_own_process():
                 raise
             shortfalls.append(error.shortfall)
         if is_own_process():
@@ -57,7 +59,9 @@ def release_memory(device: torch.device) -> None:
 
 
 @contextlib.contextmanager
-def explaining_memory(setup: Setup, options: Options, ranks: Ranks) -> Iterator[None]:
+def explaining_memory(
+    setup: Setup, options: Options, ranks: Ranks, has_begun: Callable[[], bool] = lambda: False
+) -> Iterator[None]:
     """Report a failed allocation with the plan that did not foresee it."""
     try:
         yield
@@ -73,7 +77,9 @@ def explaining_memory(setup: Setup, options: Options, ranks: Ranks) -> Iterator[
         what = f"rank {ranks.rank} ran out of {'host' if on_host else 'GPU'} memory, with {used}."
         remedy = _remedy(options, setup.placement, ranks, on_device=not on_host)
         message = f"{what} The plan was:\n{setup.plan}\n{remedy} {RESUMES_ON_OTHER_HARDWARE}"
-        raise (RunError(message) if on_host else OutOfDeviceMemory(message, Shortfall(setup.placement, what))) from None
+        if on_host:
+            raise RunError(message) from None
+        raise OutOfDeviceMemory(message, Shortfall(setup.placement, what, has_begun())) from None
 
 
 def _remedy(options: Options, placement: Placement, ranks: Ranks, on_device: bool) -> str:

@@ -8,7 +8,7 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from shardtune.console import format_bytes, notice
+from shardtune.console import format_bytes, notice, surviving_closed_stderr
 from shardtune.train.history import Record, is_failed
 
 # Speed and time left are averaged over this many steps.
@@ -36,7 +36,8 @@ class ProgressDisplay:
         if is_notable or now - self._last_line >= (0.1 if self._bar else LINE_SECONDS):
             self._last_line = now
             if self._bar:
-                self._bar.update(self._task, completed=step, description=self._describe(record), refresh=True)
+                with surviving_closed_stderr():
+                    self._bar.update(self._task, completed=step, description=self._describe(record), refresh=True)
             else:
                 notice(self._describe(record))
         if losses := [f"{key} {value:.4f}" for key, value in record.items() if _is_evaluation(key)]:
@@ -44,7 +45,8 @@ class ProgressDisplay:
 
     def close(self) -> None:
         if self._bar:
-            self._bar.stop()
+            with surviving_closed_stderr():
+                self._bar.stop()
 
     def _describe(self, record: Record) -> str:
         seconds = sum(recent["seconds"] for recent in self._recent)

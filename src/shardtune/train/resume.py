@@ -7,15 +7,18 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
+from shardtune.config.adapters import pinned
 from shardtune.config.options import Options
 from shardtune.console import notice
 from shardtune.errors import UserError
+from shardtune.model.adapter import CONFIG_FILE
+from shardtune.model.checkpoint_hub import read_json_object
 from shardtune.model.saved_state import DamagedCheckpoint, is_checkpoint, read_manifest
 from shardtune.parallel.ranks import Ranks
 from shardtune.train.agree import on_first_rank
 from shardtune.train.checkpoint import list_checkpoints, verify_checkpoint
 from shardtune.train.folder import RunFolder, read_ledger
-from shardtune.train.identity import Identity, differences
+from shardtune.train.identity import Identity, differences, is_from_first_release
 
 
 @dataclass
@@ -27,20 +30,38 @@ class Start:
     candidates: list[Path] = field(default_factory=list)
     checkpoint: Path | None = None
     manifest: dict[str, Any] = field(default_factory=dict)
+    # The candidates before `checkpoint`, which are set aside and not removed.
+    damaged: list[Path] = field(default_factory=list)
+
+    def trained_token_rows(self) -> list[int] | None:
+        """The tokens whose rows the checkpoint trains, if it can tell. Another release may have chosen others."""
+        if not self.checkpoint or not (self.checkpoint / CONFIG_FILE).is_file():
+            return None
+        by_module = read_json_object(self.checkpoint / CONFIG_FILE).get("trainable_token_indices") or {}
+        return sorted({token for tokens in by_module.values() for token in tokens})
 
 
-def pinned_inputs(options: Options) -> tuple[str | None, date]:
-    """The commit and the day that the run began with. A branch may move, and some chat templates print the date."""
+def run_to_continue(options: Options) -> Identity | None:
+    """The identity of the run that this command may continue."""
     ledger = read_ledger(Path(options.output_dir))
     saved = ledger.get("identity") or _identity_of(list(list_checkpoints(Path(options.output_dir)).values()))
     if ledger.get("result") and options.overwrite_output_dir:
         saved = None
     if options.resume_from_checkpoint:
         saved = _identity_of([Path(options.resume_from_checkpoint)]) or saved
-    if not saved:
-        return options.revision, date.today()
-    revision = saved["options"]["revision"] if saved["options"]["model"] == options.model else None
-    return options.revision or revision, date.fromisoformat(saved["began"])
+    return saved
+
+
+def pinned_inputs(options: Options, saved: Identity | None) -> tuple[dict[str, str | None], date]:
+    """The commits and the day that the run began with. A branch may move, and some chat templates print the date."""
+    before = saved["options"] if saved else {}
+    revision = before.get("revision") if before.get("model") == options.model else None
+    adapter = options.adapter
+    if adapter:
+        began_with = before.get("adapter") or ""
+        adapter = began_with if adapter in (began_with, began_with.partition("@")[0]) else pinned(adapter)
+    began = date.fromisoformat(saved["began"]) if saved else date.today()
+    return {"revision": options.revision or revision, "adapter": adapter}, began
 
 
 def choose_start(options: Options, identity: Identity, folder: RunFolder, ranks: Ranks) -> Start:
@@ -53,6 +74,7 @@ def choose_start(options: Options, identity: Identity, folder: RunFolder, ranks:
             if str(path) == options.resume_from_checkpoint:
                 raise UserError(f"{damage} Name another, or leave resume_from_checkpoint out.") from None
             notice(f"{damage} It is skipped.")
+            start.damaged.append(path)
             continue
         if changes := differences(manifest["identity"], identity):
             raise UserError(
@@ -84,7 +106,7 @@ def _survey(options: Options, identity: Identity, folder: RunFolder) -> Start:
     if not options.overwrite_output_dir:
         if changes:
             raise UserError(
-                f"output_dir {folder.path} holds a different run: {'; '.join(changes)}. "
+                f"output_dir {folder.path} holds a different run: {'; '.join(changes)}. {_hint_for(saved, changes)}"
                 "Undo the change to continue it, choose another output_dir, or pass --overwrite_output_dir."
             )
         if foreign := folder.foreign_results():
@@ -101,6 +123,15 @@ def _survey(options: Options, identity: Identity, folder: RunFolder) -> Start:
         return Start(replace=bool(changes), resumed_from=picked, candidates=[Path(picked)])
     # Damaged checkpoints that cannot say whose they are get their notice, and are not removed unasked.
     return Start(replace=True) if saved or not own else Start(candidates=own)
+
+
+def _hint_for(saved: Identity | None, changes: list[str]) -> str:
+    if not saved or not is_from_first_release(saved) or not any("content of dataset" in change for change in changes):
+        return ""
+    return (
+        "shardtune 0.1.0 began it, and read some rows in another way. If the file is the same, finish the run with "
+        "that release, or bring its token cache here. "
+    )
 
 
 def _refuse_to_replace_inputs(options: Options, folder: Path, replaced: list[Path]) -> None:

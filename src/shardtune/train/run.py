@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from shardtune.config.options import Options
-from shardtune.config.run_file import write_run_file
+from shardtune.config.run_file import RUN_FILE, write_run_file
 from shardtune.console import notice
 from shardtune.data.prepare import Data, prepare_data
+from shardtune.data.sources import with_absolute_data
 from shardtune.data.steps import Steps
 from shardtune.errors import UserError, is_out_of_device_memory
 from shardtune.model.source import ModelSource
@@ -25,6 +26,7 @@ from shardtune.train.cadence import Cadence
 from shardtune.train.checkpoint import load_state
 from shardtune.train.engine import Engine
 from shardtune.train.files import scratch_path, writing
+from shardtune.train.first_release import has_tokens_of, with_first_defaults, with_first_tokens
 from shardtune.train.folder import RunFolder, require_shared
 from shardtune.train.history import METRICS, History, Record, read_records
 from shardtune.train.identity import Identity, identify
@@ -33,7 +35,7 @@ from shardtune.train.model_card import model_card
 from shardtune.train.out_of_memory import explaining_memory, release_memory, with_leaner_plans
 from shardtune.train.plot import plot_history
 from shardtune.train.reporter import Callback, Reporter
-from shardtune.train.resume import Start, choose_start, pinned_inputs
+from shardtune.train.resume import Start, choose_start, pinned_inputs, run_to_continue
 from shardtune.train.run_setup import Setup, Shortfall, choose_setup
 from shardtune.train.saver import Saver
 from shardtune.train.schedule import warmup_steps
@@ -41,8 +43,6 @@ from shardtune.train.store import CheckpointStore
 from shardtune.train.trackers import check_trackers
 
 Rows = Iterable[dict[str, Any]] | None
-
-RUN_FILE = "run.yaml"
 
 
 def run_training(options: Options, callback: Callback = None, rows: Rows = None, eval_rows: Rows = None) -> Record:
@@ -72,10 +72,19 @@ def _train(
     shortfalls: list[Shortfall],
 ) -> Record:
     check_trackers(options)
-    revision, began = on_first_rank(ranks, lambda: pinned_inputs(options))
-    options, source, data = _read_inputs(
-        options.model_copy(update={"revision": revision}), ranks, began, rows, eval_rows
-    )
+    if any(shortfall.had_begun for shortfall in shortfalls):
+        options = options.model_copy(update={"overwrite_output_dir": False})
+    saved = on_first_rank(ranks, lambda: run_to_continue(options))
+    with transferring("finding the adapter"):
+        pins, began = on_first_rank(ranks, lambda: pinned_inputs(options, saved))
+    options = with_absolute_data(options).model_copy(update=pins)
+    earlier = with_first_defaults(options, saved)
+    read = partial(_read_inputs, ranks=ranks, today=began, rows=rows, eval_rows=eval_rows)
+    inputs = read(earlier, first_release=saved) if earlier else read(options)
+    if earlier and saved and options.overwrite_output_dir and not has_tokens_of(saved, inputs[2]):
+        # This run replaces that one, and gets today's defaults.
+        earlier, inputs = None, read(options)
+    options, source, data = inputs
     steps = Steps(data.train, options)
     options = options.model_copy(update={"warmup_steps": float(warmup_steps(options, len(steps)))})
     cadence = Cadence(options, steps, bool(data.evals))
@@ -85,7 +94,7 @@ def _train(
         on_first_rank(ranks, folder.lock)
         if options.save_strategy != "no":
             require_shared(folder.path, ranks)
-        identity = on_first_rank(ranks, lambda: identify(options, data, began))
+        identity = on_first_rank(ranks, lambda: identify(options, data, began, bool(earlier)))
         start = choose_start(options, identity, folder, ranks)
         if start.is_finished:
             notice(f"The run in {folder.path} is already finished. --overwrite_output_dir trains it again.")
@@ -95,9 +104,11 @@ def _train(
         settled = {"precision": setup.precision, "resume_from_checkpoint": None, "overwrite_output_dir": False}
         options = options.model_copy(update=settled)
         identity["options"]["precision"] = setup.precision
+        token_rows = on_first_rank(ranks, start.trained_token_rows)
         notice(setup.plan)
-        with explaining_memory(setup, options, ranks):
-            engine = Engine(options, source, data, steps, setup.placement, ranks)
+        run: _Run | None = None
+        with explaining_memory(setup, options, ranks, lambda: bool(run and run.has_begun)):
+            engine = Engine(options, source, data, steps, setup.placement, ranks, token_rows)
             run = _Run(options, ranks, data, steps, cadence, folder, identity, start, setup, engine)
             return run.train(callback, watch)
     finally:
@@ -108,20 +119,37 @@ def _evaluate(options: Options, ranks: Ranks, shortfalls: list[Shortfall]) -> Re
     options, source, data = _read_inputs(options, ranks, on_first_rank(ranks, date.today))
     setup = choose_setup(options, source, data, ranks, shortfalls, training=False)
     options = options.model_copy(update={"precision": setup.precision})
+    notice(_what_is_scored(options, data))
     with explaining_memory(setup, options, ranks):
         engine = Engine(options, source, data, None, setup.placement, ranks)
         engine.begin(None)
         return engine.evaluate(data.train) | evaluate_all(engine, data, options)
 
 
+def _what_is_scored(options: Options, data: Data) -> str:
+    quantized = "" if options.quantization == "none" else f" in {options.quantization}"
+    adapter = f"with the adapter {options.adapter}" if options.adapter else "without an adapter"
+    held_out = " `eval_loss` is on the evaluation data." if data.evals else ""
+    rows = f"{len(data.train):,} examples of {', '.join(options.dataset)}"
+    return f"Scoring {options.model}{quantized} {adapter}. `loss` is on {rows}.{held_out}"
+
+
 def _read_inputs(
-    options: Options, ranks: Ranks, today: date, rows: Rows = None, eval_rows: Rows = None
+    options: Options,
+    ranks: Ranks,
+    today: date,
+    rows: Rows = None,
+    eval_rows: Rows = None,
+    first_release: Identity | None = None,
 ) -> tuple[Options, ModelSource, Data]:
+    """The model's config and the data, the same on every rank. `first_release` is a run of 0.1.0 to be continued."""
+
     @cache
     def read() -> tuple[ModelSource, Data]:
         with transferring("reading the model's config and the data"):
             source, now = ModelSource(options), datetime.combine(today, time())
-            return source, prepare_data(options, source.context_length, source.revision, rows, eval_rows, now)
+            prepare = partial(prepare_data, options, source.context_length, source.revision, rows, eval_rows, now)
+            return source, with_first_tokens(prepare, first_release, options) if first_release else prepare()
 
     # One rank of each node fills the caches, so a rank that waits for a cache's lock waits for another node or run.
     set_stage("reading the data")
@@ -150,6 +178,7 @@ class _Run:
     start: Start
     setup: Setup
     engine: Engine
+    has_begun: bool = False
 
     def train(self, callback: Callback, watch: Watch) -> Record:
         options, ranks, engine, checkpoint = self.options, self.ranks, self.engine, self.start.checkpoint
@@ -160,8 +189,10 @@ class _Run:
             with transferring(f"loading {checkpoint.name}"):
                 load_state(state, checkpoint)
             notice(f"Resuming from {checkpoint}, after step {self.start.manifest['step']} of {len(self.steps)}.")
-        history = History(read_records(checkpoint) if checkpoint else [], self.folder.path if ranks.is_first else None)
+        records = on_first_rank(ranks, lambda: read_records(checkpoint, self.start.manifest) if checkpoint else [])
+        history = History(records, self.folder.path if ranks.is_first else None)
         on_first_rank(ranks, lambda: self._open_folder(history))
+        self.has_begun = True
         copy = self.setup.placement.stage_checkpoints
         store = CheckpointStore(self.folder.path, state, history, ranks, options.save_total_limit, self._describe, copy)
         reporter = Reporter(options, history, len(self.steps), self.run_id, callback, ranks.is_first)
@@ -184,7 +215,7 @@ class _Run:
         return history.records[-1]
 
     def _open_folder(self, history: History) -> None:
-        self.folder.begin(self.identity, self.start.resumed_from, self.start.replace)
+        self.folder.begin(self.identity, self.start.resumed_from, self.start.replace, self.start.damaged)
         self.folder.claim(METRICS)
         self.folder.write(RUN_FILE, lambda draft: write_run_file(self.options, draft))
         history.rewrite()
@@ -197,7 +228,6 @@ class _Run:
     def _describe(self, checkpoint: Path) -> dict[str, Any]:
         """Add what makes a checkpoint usable by itself, and return its manifest's fields."""
         write_run_file(self.options, checkpoint / RUN_FILE)
-        self.data.tokenizer.save_pretrained(checkpoint)
         self.engine.save_description(checkpoint)
         return {"run_id": self.run_id, "identity": self.identity, "setup": dataclasses.asdict(self.setup)}
 

@@ -36,6 +36,8 @@ class Shortfall:
 
     placement: Placement
     description: str
+    # Whether output_dir already held this run, which the next attempt must then continue and never replace.
+    had_begun: bool = False
 
 
 def choose_setup(
@@ -76,7 +78,7 @@ def _can_repeat(placement: dict[str, Any], ranks: Ranks) -> bool:
 def _after_shortfalls(plan: Plan, shortfalls: Sequence[Shortfall], options: Options, ranks: Ranks) -> Plan:
     failed = shortfalls[-1]
     if leaner := plan_leaner(plan, failed.placement, len(shortfalls)):
-        notice(f"Notice: {failed.description} The run goes on with a leaner plan, which does not change its result.")
+        notice(f"Notice: {failed.description} The run goes on with a leaner plan, from its newest checkpoint.")
         return leaner
     changes = [*lifted_restrictions(options, failed.placement, ranks, on_device=True), "a lower --max_length"]
     raise RunError(

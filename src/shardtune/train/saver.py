@@ -15,6 +15,7 @@ from typing import Self
 import torch
 import torch.distributed as dist
 
+from shardtune.console import stderr_is_closed
 from shardtune.errors import RunError, UserError
 from shardtune.parallel.activity import transferring
 from shardtune.parallel.ranks import TIMEOUT, Ranks
@@ -47,6 +48,7 @@ class Saver:
     def __enter__(self) -> Self:
         # Collectives from two threads cannot share a group.
         self._group = dist.new_group(backend="gloo", timeout=TIMEOUT)
+        stderr_is_closed.clear()
         self._signals.__enter__()
         self._thread = threading.Thread(target=self._run, name="shardtune-saver", daemon=True)
         self._thread.start()
@@ -161,7 +163,8 @@ class Saver:
                 self._changed.wait_for(lambda: self._closing or self._requested > self._copied, POLL_SECONDS)
                 is_due = time.monotonic() >= due and not self._history.failed_steps()
                 wanted = self._requested > self._copied or (is_due and self._history.step > self._copied)
-            news = self._signals.requests.first, wanted, self._closing, self.failure is not None
+            request = self._signals.requests.first or signal.SIGPIPE * stderr_is_closed.is_set()
+            news = request, wanted, self._closing, self.failure is not None
             number, save, closing, failed = self._largest(*news)
             if failed or (closing and not save):
                 return 0

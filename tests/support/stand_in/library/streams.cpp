@@ -92,6 +92,7 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   wait_for(host_clock, clock_of(stream));
   return cudaSuccess;
 }
+cudaError_t cudaStreamQuery(cudaStream_t) { return setting("STAND_IN_HUNG_KERNEL") ? cudaErrorNotReady : cudaSuccess; }
 cudaError_t cudaDeviceSynchronize() {
   Guard guard(big_lock);
   for (Clock& clock : stream_clocks) wait_for(host_clock, clock);
