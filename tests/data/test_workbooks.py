@@ -101,3 +101,9 @@ def test_one_of_several_sheets_is_named_or_is_a_split(tmp_path):
 
     saved(workbook(**{name: [HEADER, ["Which?", name]] for name in ("Test", "Train")}), tmp_path)
     assert [rows(path, evaluation)[0]["answer"] for evaluation in (False, True)] == ["Train", "Test"]
+
+
+def test_a_sheet_of_notes_is_named_and_left_out(tmp_path, capsys):
+    book = workbook(About=[["Exported in May."], ["Do not edit."]], Rows=[HEADER, ["Which?", "This."]])
+    assert rows(saved(book, tmp_path)) == [{"question": "Which?", "answer": "This."}]
+    assert "left out, as hidden or not a table: 'About'" in capsys.readouterr().err

@@ -8,6 +8,7 @@ from decimal import ROUND_HALF_UP, Context, Decimal
 from pathlib import Path
 from typing import IO, Any
 
+from shardtune.console import notice
 from shardtune.data.reading import HeaderScore, Reading, Rows
 from shardtune.data.tables import LINES_ABOVE_HEADER, find_header, named_rows
 from shardtune.errors import UserError
@@ -19,7 +20,7 @@ _MARKUP = re.compile(r'"([^"]*)"|\\(.)|\[\$([^\]-]*)[^\]]*\]|\[[^\]]*\]|[_*].')
 
 
 def read_workbook(binary: IO[bytes], path: Path, header_score: HeaderScore, reading: Reading) -> Rows:
-    sheet = _choose_sheet(_load(binary, path, results=False), path, reading)
+    sheet = _choose_sheet(_load(binary, path, results=False), path, header_score, reading)
     if sheet is None:
         return
     where = f"sheet {sheet.title!r}"
@@ -54,18 +55,29 @@ def _filled_cells(sheet: Any) -> list[Any]:
     return [cell for cell in sheet._cells.values() if cell.value is not None]
 
 
-def _choose_sheet(book: Any, path: Path, reading: Reading) -> Any:
+def _choose_sheet(book: Any, path: Path, header_score: HeaderScore, reading: Reading) -> Any:
+    """The sheet that is named, by the user or after the split, or else the only table. None if all are empty."""
     sheets = {sheet.title.lower(): sheet for sheet in book.worksheets if _filled_cells(sheet)}
-    visible = [sheet for sheet in sheets.values() if sheet.sheet_state == "visible"]
     for name in [reading.sheet] if reading.sheet else reading.splits:
         if name.lower() in sheets:
             return sheets[name.lower()]
-    if not sheets or (len(visible) == 1 and not reading.sheet):
-        return next(iter(visible), None)
-    titles = [sheet.title for sheet in sheets.values()]
-    raise UserError(
-        f"{path} has the sheets {', '.join(map(repr, titles))}. Name each one to read, as in {f'{path}:{titles[0]}'!r}."
-    )
+    if not sheets:
+        return None
+    shown = [sheet for sheet in sheets.values() if sheet.sheet_state == "visible"] or list(sheets.values())
+    tables = [sheet for sheet in shown if not _is_notes(sheet, header_score)] or shown
+    if len(tables) > 1 or reading.sheet:
+        titles = ", ".join(repr(sheet.title) for sheet in sheets.values())
+        raise UserError(f"{path} has the sheets {titles}. Name each to read, as in {f'{path}:{tables[0].title}'!r}.")
+    if others := [sheet.title for sheet in sheets.values() if sheet is not tables[0]]:
+        notice(f"{path}: left out, as hidden or not a table: {', '.join(map(repr, others))}")
+    return tables[0]
+
+
+def _is_notes(sheet: Any, header_score: HeaderScore) -> bool:
+    """Whether the sheet is one column of text under no field's name, as a "Read me" is."""
+    cells = _filled_cells(sheet)
+    is_one_column = len({cell.column for cell in cells}) == 1
+    return is_one_column and not any(header_score([str(cell.value)]) for cell in cells[:LINES_ABOVE_HEADER])
 
 
 def _texts(sheet: Any, binary: IO[bytes], path: Path) -> dict[int, dict[int, str]]:
