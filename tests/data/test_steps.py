@@ -52,6 +52,7 @@ def test_weights_set_the_shares_and_every_row_gets_its_turn(llama, tmp_path, shu
 def test_a_billion_steps_cost_nothing_until_they_are_taken(examples, batch):
     endless, short = Steps(examples, Options(max_steps=10**9, **batch)), Steps(examples, Options(**batch))
     assert len(endless) == 10**9
+    assert endless.has_several_epochs and not Steps(examples, Options(num_train_epochs=1, **batch)).has_several_epochs
     assert [endless[step] for step in reversed(range(len(short)))] == list(reversed(short))
 
 

@@ -64,6 +64,11 @@ class Steps:
             self._first_step(len(self._firsts))
         return bisect_right(self._firsts, step) - 1
 
+    @property
+    def has_several_epochs(self) -> bool:
+        """Unlike the last step's `epoch`, this lays out no further epoch."""
+        return self._count > self._firsts[1]
+
     def ends_epoch(self, step: int) -> bool:
         return self.epoch(step + 1) != self.epoch(step)
 
