@@ -10,6 +10,15 @@ from shardtune.data.template import PROBE, REPLY, USER, ChatTemplate, probe_call
 _PARSED_TAGS = {"<think>", "</think>", "<tool_call>", "</tool_call>"}
 
 
+def hidden_ids(template: ChatTemplate) -> list[int]:
+    """The special tokens for which the template has no use, such as reserved ones. Data may use them as words."""
+    text = str(template.tokenizer.chat_template)
+    special = {
+        index: token.content for index, token in template.tokenizer.added_tokens_decoder.items() if token.special
+    }
+    return [index for index, token in special.items() if token not in text and token not in template.stop_tokens]
+
+
 def show_in_replies(tokenizer: Any, tokens: list[str], stop_tokens: list[str]) -> None:
     """Make these tokens ordinary ones, unless the template writes them or the tokenizer gives them a role."""
     from tokenizers import AddedToken

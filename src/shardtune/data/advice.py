@@ -5,10 +5,10 @@ import re
 import shlex
 from typing import Any
 
-from shardtune.data.columns import Column
-from shardtune.data.messages import STARTS_A_TURN, BadRow
+from shardtune.data.columns import Column, fold
+from shardtune.data.messages import MASK_KEYS, STARTS_A_TURN, BadRow
 from shardtune.data.patterns import is_empty, texts_in
-from shardtune.data.unused import Form, is_bookkeeping, is_id, is_reason
+from shardtune.data.unused import Form, is_bookkeeping, is_id, is_reason, words_of
 
 # What a set of columns would do, and those columns.
 Ways = list[tuple[str, dict[str, str]]]
@@ -17,6 +17,10 @@ _TRAINED_FIELDS = (
     *("messages", "prompt", "input", "context", "question", "passage", "options"),
     *("reasoning", "completion", "chosen", "rejected", "input_ids"),
 )
+# Words in a column's name that hint at its role.
+_PROMPT = {"question", "prompt", "instruction", "query", "input", "user", "human", "q", "src", "source", "dialogue"}
+_REPLY = {"answer", "response", "reply", "output", "completion", "assistant", "a", "tgt", "summary", "label"}
+_POOR_REPLY = {"incorrect", "wrong", "bad", "poor", "worse", "negative", "rejected", "loser"}
 
 
 class Unclear(BadRow):
@@ -31,7 +35,8 @@ def as_flag_text(columns: dict[str, str]) -> str:
     """The option as it is typed in a shell."""
     is_plain = not any(re.search(r"[,=\x00-\x1f]|^\s|\s$", column) for column in columns.values())
     text = ",".join(f"{name}={column}" for name, column in columns.items()) if is_plain else json.dumps(columns)
-    return f"--columns {shlex.quote(text)}"
+    quoted = shlex.quote(text)
+    return f"--columns '{text}'" if quoted == text else f"--columns {quoted}"
 
 
 def _named(found: dict[str, Column]) -> dict[str, str]:
@@ -57,29 +62,40 @@ def _candidates(row: dict[str, Any], taken: set[str]) -> list[str]:
     return names
 
 
+def _called(names: list[str], hints: set[str]) -> list[str]:
+    return [name for name in names if hints & {word.removesuffix("s") for word in words_of(name.strip("{}"))}]
+
+
+def _guess(named: dict[str, str], names: list[str], paired: bool) -> dict[str, str] | None:
+    """Fill the lacking fields from these columns: by their names, or else with the prompt first and the reply last."""
+    guess, poor = dict(named), _called(names, _POOR_REPLY)
+    if not named.keys() & {"messages", "prompt", "input"}:
+        if not names:
+            return None
+        guess["prompt"] = (_called(names, _PROMPT) or names)[0]
+    rest = [name for name in names if name != guess.get("prompt")]
+    if paired and rest and "rejected" not in guess:
+        guess["rejected"] = (poor or rest[::-1])[0]
+    rest = [name for name in rest if name not in (*poor, guess.get("rejected"))]
+    replies = [*filter(None, [guess.pop("completion", None)]), *_called(rest, _REPLY), *reversed(rest)]
+    if replies:
+        guess.setdefault("chosen" if paired else "completion", replies[0])
+    return guess if guess.keys() >= ({"chosen", "rejected"} if paired else {"completion"}) else None
+
+
 def ways_to_read(row: dict[str, Any], found: dict[str, Column], paired: bool) -> Ways:
-    """Guesses for a row of no known form, the likeliest first: the prompt comes first and the reply last."""
+    """Guesses for a row of no known form, the likeliest first."""
     named = _named(found)
     taken = {key for name, column in found.items() if name not in ("text", "label") for key in column.keys}
     everything = _candidates(row, taken)
     likely = [name for name in everything if not is_bookkeeping(name)]
-    guesses = []
-    for names in (likely, everything):
-        asks = bool(named.keys() & {"messages", "prompt", "input"})
-        prompt, rest = ({}, names) if asks or not names else ({"prompt": names[0]}, names[1:])
-        if paired:
-            replies = [*filter(None, [named.get("chosen", named.get("completion"))]), *rest]
-            kept = {name: column for name, column in named.items() if name not in ("completion", "reasoning")}
-            guesses += [kept | prompt | {"chosen": replies[-2], "rejected": replies[-1]}] if len(replies) > 1 else []
-            continue
-        guesses += [{"messages": name} for name in names if name in row and _is_turns(row[name])]
-        if "completion" in named:
-            guesses += [prompt | named] if prompt else []
-        elif rest:
-            guesses.append(prompt | named | {"completion": rest[-1]})
+    guesses: list[dict[str, str] | None] = []
+    if not paired:
+        guesses += [{"messages": name} for name in everything if name in row and _is_turns(row[name])]
+    guesses += [_guess(named, likely, paired), _guess(named, everything, paired)]
     if not paired and len(likely) == 1 and not named:
         guesses.append({"text": likely[0]})
-    return [("Say which to use, as in", guess) for guess in guesses]
+    return [("if that is what they hold, or name them in that way", guess) for guess in guesses if guess]
 
 
 def ways_to_settle(keys: list[str], row: dict[str, Any], found: dict[str, Column], form: Form) -> Ways:
@@ -90,14 +106,16 @@ def ways_to_settle(keys: list[str], row: dict[str, Any], found: dict[str, Column
     named = _named(found)
     if form == "document":
         named = {"text": found["text"].name}
-        use = f"To train {it} as the reply, add", {"prompt": named["text"], "completion": column}
-    elif not any(texts_in(row[keys[0]])) or form == "tokens":
-        use = f"To leave out the rows where {it} is false, add", named | {"label": column}
+        use = f"to train {it} as the reply", {"prompt": named["text"], "completion": column}
+    elif fold(keys[0]) in MASK_KEYS:
+        if isinstance(row[keys[0]], list):
+            return [(f"to leave {it} out, or mark each turn with `weight`, as 1 or 0", named)]
+        use = f"to leave out the rows where {it} is false", named | {"label": column}
     elif form == "conversation":
-        use = f"To show {it} in the system turn, add", named | {"system": column}
+        use = f"to show {it} in the system turn", named | {"system": column}
     elif all(map(is_reason, keys)) and "reasoning" not in named:
-        use = f"To train {it} as the reply's reasoning, add", named | {"reasoning": column}
+        use = f"to train {it} as the reply's reasoning", named | {"reasoning": column}
     else:
         passage = f"{{{named['passage']}}}\\n\\n{pattern}" if "passage" in named else column
-        use = f"To show {it} in the prompt, add", named | {"passage": passage}
-    return [use, (f"To leave {it} out, add", named)]
+        use = f"to show {it} in the prompt", named | {"passage": passage}
+    return [use, (f"to leave {it} out", named)]

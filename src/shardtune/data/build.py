@@ -21,6 +21,7 @@ import xxhash
 
 from shardtune.config.options import Options
 from shardtune.console import notice
+from shardtune.data.added import hidden_ids
 from shardtune.data.advice import as_flag_text
 from shardtune.data.encode import Encoder
 from shardtune.data.forms import Chat, Joins, Record, Text, Tokens
@@ -38,6 +39,10 @@ _BATCH_ROWS, _BATCH_CHARACTERS = 256, 2**20
 _MOST_WORKERS = 8
 _PREVIEW_EXAMPLES = 3
 _SECONDS_BETWEEN_NOTICES = 10
+_MIXED_PROMPTS = (
+    "text prompts are joined raw, while the other rows, `chat` and the exports use the template. "
+    "Name a --chat_template to treat all alike"
+)
 
 
 @dataclass(frozen=True)
@@ -76,6 +81,7 @@ class Builder:
         stop_ids: set[int] = set()
         fields: set[str] = set()
         traits: set[str] = set()
+        special_ids, spoken = np.array(hidden_ids(self.encoder.template), np.int32), set[int]()
         labels: list[dict[str, Any]] = [{} for _ in self.sources]
         preview: list[Any] = []
         written, largest, noticed = 0, -1, time.monotonic()
@@ -93,11 +99,20 @@ class Builder:
                 stop_ids, fields, traits = stop_ids | done.stop_ids, fields | done.fields, traits | done.traits
                 labels[done.source] = done.labels | labels[done.source]
                 _check_labels(self.sources[done.source], labels[done.source])
+                if "template" in traits or "raw" in traits:
+                    spoken.update(special_ids[np.isin(special_ids, done.tokens)].tolist())
                 if time.monotonic() - noticed > _SECONDS_BETWEEN_NOTICES:
                     notice(f"Tokenizing: {counts['rows']:,} rows so far")
                     noticed = time.monotonic()
+        if traits >= {"raw", "template"}:
+            notes[_MIXED_PROMPTS] = counts["raw"]
         summary = {"counts": counts, "notes": notes, "stop_ids": sorted(stop_ids), "fields": sorted(fields)}
-        return summary | {"largest_id": largest, "preview": preview, "traits": sorted(traits)}
+        return summary | {
+            "largest_id": largest,
+            "preview": preview,
+            "traits": sorted(traits),
+            "spoken_ids": sorted(spoken),
+        }
 
     def _preview(self, tokens: np.ndarray, entry: np.void) -> list[list[tuple[str, bool]]]:
         """Each of the example's sequences as runs of text, so that showing it needs no tokenizer."""
@@ -202,6 +217,7 @@ class Builder:
                 self.traits.add("tools")
         elif isinstance(item, Text) and item.prompt is not None and self.joins != "never":
             self.traits.add("raw")
+            self.counts["raw"] += 1
 
     def _fit(self, sequences: list[np.ndarray]) -> list[np.ndarray] | None:
         if max(map(len, sequences)) <= self.limit:
@@ -221,7 +237,7 @@ def _check_labels(source: Source, seen: dict[str, Any]) -> None:
         raise UserError(
             f"{source.name}: the column {key!r} holds {seen['false']!r}, which marks a reply that is not to be "
             f"trained, but also {other!r:.80}, which is neither true nor false. "
-            f"To train on every row, add {as_flag_text(source.layout.columns | {'label': ''})}."
+            f"Add {as_flag_text(source.layout.columns | {'label': ''})} to train on every row."
         )
 
 

@@ -77,7 +77,7 @@ class Layout:
         for name, aliases in FIELDS.items():
             if name not in rivals:
                 _take(found, name, aliases, by_name)
-        if not found.keys() & (_MAIN_FIELDS | rivals):
+        if not found.keys() & {"messages", "prompt", "input", "text", "input_ids"} and "messages" not in rivals:
             # Vertex's turns, and its older rows of text.
             _take(found, "messages", ["contents"], by_name)
             _take(found, "prompt", ["input_text"], by_name)

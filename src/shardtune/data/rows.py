@@ -12,7 +12,16 @@ from shardtune.data.forms import FormReader, Joins, NoForm, Record, Text, Tokens
 from shardtune.data.messages import BadRow, read_flag, wrong
 from shardtune.data.patterns import is_empty
 from shardtune.data.services import plain_row
-from shardtune.data.unused import Form, could_matter, is_bookkeeping, is_id, is_reason, media_error, refuse_media
+from shardtune.data.unused import (
+    Form,
+    could_matter,
+    is_bookkeeping,
+    is_id,
+    is_reason,
+    is_source_text,
+    media_error,
+    refuse_media,
+)
 
 _MOST_SHAPES = 1024
 
@@ -23,7 +32,7 @@ class RowReader:
     def __init__(self, layout: Layout, options: Options, notes: Counter[str], joins: Joins) -> None:
         self.layout, self.options, self.notes, self.joins = layout, options, notes, joins
         self.infers = options.other_columns == "infer"
-        self.keys_seen = {name: column for name, column in layout.columns.items() if not column}
+        self.keys_seen: dict[str, str] = {name: column for name, column in layout.columns.items() if not column}
         # The first false label under `sft`, and the first that is neither true nor false.
         self.labels_seen: dict[str, Any] = {}
         self._names = ChainMap(layout.columns, self.keys_seen)
@@ -47,7 +56,7 @@ class RowReader:
                 RowReader(layout, self.options, Counter(), self.joins)._read(row)
             except BadRow:
                 continue
-            advice.setdefault(purpose, f"{purpose} {as_flag_text(layout.columns)}")
+            advice.setdefault(purpose, f"Add {as_flag_text(layout.columns)} {purpose}")
         return list(advice.values()) or [unclear.otherwise]
 
     def _read(self, row: dict[str, Any]) -> list[Record]:
@@ -122,7 +131,7 @@ class RowReader:
             refuse_media(key, value, form)
             if not is_bookkeeping(key):
                 self.notes[f"rows have turns with a key {key!r} that is not used"] += 1
-        unused = [key for key in left if not is_bookkeeping(key)]
+        unused = [key for key, value in left.items() if not is_bookkeeping(key) or is_source_text(key, value, form)]
         if is_open and unused:
             is_alone, shown = sum(not is_id(key) for key in left) == 1, _shown(fields, record)
             # Beside a preference, a reason is that of whoever judged the replies.
@@ -147,7 +156,7 @@ def _form(fields: Fields, record: Record) -> Form:
 
 def _shown(fields: Fields, record: Record) -> list[str]:
     """The row's prompt or document as it is given, then all the text that the model is shown."""
-    first = fields.values.get("prompt", fields.values.get("input", fields.values.get("text")))
+    first = next((fields.values.get(name) for name in ("prompt", "text") if name in fields.used), None)
     shown = [first.strip() if isinstance(first, str) else ""]
     for item in record.items:
         if isinstance(item, Text):

@@ -89,7 +89,7 @@ class _Instrument(NodeTransformer):
         return node
 
 
-def _filter(name: str, value: nodes.Expr) -> nodes.Filter:
+def _filter(name: str, value: nodes.Node) -> nodes.Filter:
     return nodes.Filter(value, name, [], [], None, None)
 
 

@@ -78,7 +78,7 @@ def plain_turns(turn: Any) -> list[Any]:
             content.append(block)
     if results and not (content or thoughts or calls):
         return results
-    rest = {"role": "user"} if "parts" in turn else {}
+    rest: dict[str, Any] = {"role": "user"} if "parts" in turn else {}
     rest |= _without(turn, "parts") | {"content": content}
     if calls:
         rest["tool_calls"] = [*_objects(turn.get("tool_calls")), *calls]

@@ -128,6 +128,8 @@ def as_trained(tokenizer: "PreTrainedTokenizerBase", summary: dict[str, Any]) ->
     """
     if "raw" in summary["traits"] and "template" not in summary["traits"]:
         _set_template(tokenizer, RAW_TEMPLATE)
+    if spoken := sorted(set(summary["spoken_ids"]) - set(summary["stop_ids"])):
+        show_in_replies(tokenizer, [tokenizer.added_tokens_decoder[index].content for index in spoken], [])
     if "tools" in summary["traits"]:
         # Saved in tokenizer_config.json, for the exports to write tools as they were trained.
         tokenizer.init_kwargs["trained_with_tools"] = True

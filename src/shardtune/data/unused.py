@@ -31,6 +31,7 @@ _WORDS_OF_PROSE = 6
 # Chinese and Japanese have no spaces, and about two characters a word.
 _WORD = re.compile(r"[\u3040-\u9fff]{1,2}|[^\s\u3040-\u9fff]+")
 
+_MENTIONS = {"url", "urls", "uri", "link", "links", "id", "meta", "metadata"}
 _MEDIA_NAME = re.compile(
     r"(.+_)?(image|img|picture|photo|screenshot|video|audio)s?(_?(path|url|uri|file|filename|name|bytes|base64|id)s?)?(_?\d+)?"
 )
@@ -40,37 +41,49 @@ _MEDIA_VALUE = re.compile(
 
 
 @lru_cache(maxsize=4096)
-def _words(key: str) -> tuple[str, ...]:
+def words_of(key: str) -> tuple[str, ...]:
     return tuple(fold(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", str(key))).split("_"))
 
 
 @lru_cache(maxsize=4096)
 def is_bookkeeping(key: str) -> bool:
-    return _words(key)[-1] in _BOOKKEEPING or bool(_OTHER_BOOKKEEPING.fullmatch(fold(key)))
+    return words_of(key)[-1] in _BOOKKEEPING or bool(_OTHER_BOOKKEEPING.fullmatch(fold(key)))
+
+
+def is_source_text(key: str, value: Any, form: Form) -> bool:
+    """`source` mostly says where a row is from, but may be the text to translate or summarize."""
+    return form == "exchange" and fold(key) == "source" and _count_words([str(value)]) >= 2 * _WORDS_OF_PROSE
+
+
+def _count_words(texts: list[str]) -> int:
+    return len(_WORD.findall(" ".join(texts)[:2000]))
 
 
 def is_id(key: str) -> bool:
-    return _words(key)[-1] in _IDS
+    return words_of(key)[-1] in _IDS
 
 
 def is_reason(key: str) -> bool:
-    return not _REASONS.isdisjoint([fold(key), *_words(key)])
+    return not _REASONS.isdisjoint([fold(key), *words_of(key)])
 
 
 def refuse_media(key: str, value: Any, form: Form) -> None:
     """A reply about a picture would be learned as a guess. A document only mentions its pictures' addresses."""
-    words = _words(key)
-    if form == "tokens" or isinstance(value, bool) or (form == "document" and words[-1] in ("url", "urls", "id")):
+    words = words_of(key)
+    if form == "tokens" or isinstance(value, bool) or (form == "document" and words[-1] in _MENTIONS):
         return
     is_named = _MEDIA_NAME.fullmatch("_".join(words)) and words[0] not in ("has", "num", "n")
-    is_file = words[-1] != "source" and any(_MEDIA_VALUE.fullmatch(text[:400]) for _, text in texts_in(value))
-    is_data = isinstance(value, dict) and isinstance(value.get("bytes"), bytes)
+    is_file = words[-1] not in ("source", *_REMARKS) and any(
+        _MEDIA_VALUE.fullmatch(text[:400]) for _, text in texts_in(value)
+    )
+    # As the datasets library stores media, and as it decodes pictures.
+    is_data = (isinstance(value, dict) and value.keys() & {"bytes", "sampling_rate"}) or hasattr(value, "getpixel")
     if is_named or is_file or is_data:
         raise media_error(key)
 
 
 def media_error(key: str) -> BadRow:
-    return BadRow(f"field {key!r} holds media. Only text can be trained")
+    return BadRow(f"field {key!r} holds media. Only text can be trained: remove it if the text stands without it")
 
 
 def could_matter(key: str, value: Any, form: Form, shown: list[str], is_alone: bool) -> bool:
@@ -79,7 +92,7 @@ def could_matter(key: str, value: Any, form: Form, shown: list[str], is_alone: b
     `shown` are the texts that the row gives the model, its prompt first. `is_alone` says that the row has no other
     column left over, apart from ids.
     """
-    name, words = fold(key), set(_words(key))
+    name, words = fold(key), set(words_of(key))
     if name in MASK_KEYS:
         return isinstance(value, list) or read_flag(value) is False
     if form == "tokens" or words & _REMARKS:
@@ -98,4 +111,4 @@ def could_matter(key: str, value: Any, form: Form, shown: list[str], is_alone: b
     # Text that the model is shown anyway, or the whole row as another trainer formatted it.
     texts = [text.strip() for _, text in texts_in(value)]
     new = [text for text in texts if not any(text in part for part in shown) and not (shown[0] and shown[0] in text)]
-    return len(_WORD.findall(" ".join(new)[:2000])) >= fewest
+    return _count_words(new) >= fewest
