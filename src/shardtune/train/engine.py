@@ -223,7 +223,7 @@ class Engine:
     def _examples_of_the_run(self) -> Iterator[Example]:
         steps = self.steps
         # Later epochs bring nothing new, except KTO's pairs of one example's prompt and another's reply.
-        if steps and steps.epoch(len(steps) - 1) > 0 and self.options.objective != "kto":
+        if steps and steps.has_several_epochs and self.options.objective != "kto":
             steps = None
         evaluated = [*self.data.evals.values(), *([] if steps else [self.data.train])]
         batches = ([self.data.train[index] for index in steps[step]] for step in range(len(steps))) if steps else ()

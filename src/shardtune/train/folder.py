@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -168,6 +169,8 @@ class RunFolder:
         shelter.mkdir()
         for path in paths:
             path.rename(shelter / path.name)
+        if self.ledger:
+            shutil.copy(self.path / LEDGER, shelter)
         notice(f"{self.path} held an unfinished run that differs from this one{why}. It is kept in {shelter}.")
 
     def claim(self, *names: str) -> None:
