@@ -93,7 +93,7 @@ class _TextLoader(yaml.SafeLoader):
             # An anchor has no size yet while it is being read, so such an alias contains itself.
             self._size += self._anchor_sizes.get(str(event.anchor), math.inf)
             if self._size > LARGEST_FILE:
-                raise yaml.MarkedYAMLError(problem="its aliases expand to over 1 MiB", problem_mark=event.start_mark)
+                raise yaml.MarkedYAMLError(problem="its aliases expand to over 1 MiB", problem_mark=self.get_mark())
         else:
             self._size += 1 + len(getattr(event, "value", ""))
             if event.anchor:
