@@ -47,3 +47,18 @@ def test_a_16_bit_base_with_a_blank_row(tmp_path):
     weight = ModelSource(Options(model=str(folder))).open().tensor("model.layers.0.mlp.up_proj.weight")
     assert weight.isfinite().all()
     assert not weight[3].any()
+
+
+@pytest.mark.parametrize("scheme", ["int4", "int8", "fp8"])
+def test_a_small_update_to_a_base_in_the_same_format_is_kept(scheme, tmp_path):
+    dense, options = tiny_model(tmp_path / "dense", intermediate_size=512), {"check": False, "scheme": scheme}
+    base = export(peft_run(dense, tmp_path / "first"), tmp_path / "base", format="compressed-tensors", **options)
+    run = peft_run(dense, tmp_path / "run", lora_alpha=0.05 if scheme == "int8" else 0.3)
+    (run / "run.yaml").write_text(f"model: {base}")
+    exact = export(run, tmp_path / "exact", scheme="fp32")
+    again = export(run, tmp_path / "again", format="compressed-tensors", **options)
+    checkpoints = [ModelSource(Options(model=str(folder))).open() for folder in (base, exact, again)]
+    start, trained, found = (
+        torch.cat([checkpoint.tensor(name).flatten() for name in checkpoint.matrices]) for checkpoint in checkpoints
+    )
+    assert (found - start) @ (trained - start) / (trained - start).square().sum() == pytest.approx(1, abs=0.1)

@@ -114,3 +114,8 @@ def test_llama_cpp_renders_the_trained_prompt(name, llama, shared_data, tmp_path
     with llama_server(export(tmp_path / "run", tmp_path / "model.gguf", format="gguf")) as post:
         for request, text in trained_prompts(prompts):
             assert post("apply-template", **request)["prompt"] == text
+        # The export sends to llama.cpp what Ollama cannot do.
+        messages = [{"role": role, "content": role} for role in ("user", "assistant", "system", "user")]
+        parameters = PARAMETERS | {"properties": {"z": {"description": "Last.", "default": 1}} | PROPERTIES}
+        tools = [{"type": "function", "function": TOOLS[0]["function"] | {"parameters": parameters}}]
+        assert post("apply-template", messages=messages, tools=tools)["prompt"] == prompts.text(messages, tools)

@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 from tests.export.test_gguf import trained_tokenizer
 from tests.support.models import byte_tokenizer, tiny_model
 from tests.support.runs import export, peft_run
+from tests.support.servers import needs_ollama
 
 TEXT = "It's <|im_start|> 12 o'clock.\n<|GOOD|> naïve"
 DESCRIBE = """
@@ -51,6 +52,20 @@ def test_the_tokens_the_template_and_the_sentencepiece_file_are_the_bases(export
         template = json.loads((merged / "tokenizer_config.json").read_text())["chat_template"]
         assert template == (base / "chat_template.jinja").read_text()
         assert [path.read_bytes() for path in merged.glob("*.model")] == [p.read_bytes() for p in base.glob("*.model")]
+
+
+@needs_ollama
+def test_ollama_imports_the_folder_with_its_template(exports, ollama):
+    _, merged = exports[-1]
+    messages = [{"role": "user", "content": TEXT}]
+    text = AutoTokenizer.from_pretrained(merged).apply_chat_template(
+        messages, tokenize=False, add_generation_prompt=True
+    )
+    ollama.create(merged / "Modelfile")
+    assert ollama.prompt(messages) == text
+    merged.with_name("Modelfile").write_text("FROM ./merged\n")
+    ollama.create(merged.with_name("Modelfile"))
+    assert ollama.post("api/show", model="tuned")["template"] != "{{ .Prompt }}"
 
 
 def test_transformers_4_gives_the_same_tokens(exports):

@@ -20,9 +20,10 @@ class ExportOptions(_Group):
     )
     model: str | None = option(None, "Where the base is, if it has moved, or the 16-bit source of a quantized base.")
     check: bool | None = option(
-        None, "Report the export's loss beside the run's. Default: only for compressed-tensors."
+        None,
+        "Report the export's loss beside the run's, and fail if it is broken. Default: only for compressed-tensors.",
     )
-    check_samples: int = option(256, "Rows of each of the run's data sets that `check` reads.", ge=1)
+    check_samples: int = option(256, "Examples that `check` scores of each data set: the held-out ones, if any.", ge=1)
     nproc: int | None = option(None, "Ranks for `check`. Default: every visible GPU, else 1.", ge=1)
     trust_remote_code: bool = option(False, "Run Python code from the base's repository.")
 

@@ -17,7 +17,7 @@ from shardtune.export.check import prepare_check
 from shardtune.export.compressed import CompressedWriter
 from shardtune.export.destination import drafting, require_free, scratch_folder
 from shardtune.export.merge import FullCheckpoint, TrainedModel
-from shardtune.export.modelfile import modelfile
+from shardtune.export.modelfile import FOLDER_WARNING, modelfile
 from shardtune.export.progress import tracked
 from shardtune.export.prompts import Prompts
 from shardtune.export.result import result_options, stop_token_ids
@@ -76,7 +76,7 @@ def export_run(run_dir: Path, options: ExportOptions) -> None:
             except TooLargeError as error:
                 raise UserError(f"{error} Use --scheme fp32.") from None
             if tokenizer.vocab_size:
-                (draft / "Modelfile").write_text(modelfile(".", prompts, stop_ids).text, "utf-8")
+                (draft / "Modelfile").write_text(FOLDER_WARNING + modelfile(".", prompts, stop_ids).text, "utf-8")
     notice(f"Wrote {target} ({options.format}, {scheme}).")
     if not check:
         return

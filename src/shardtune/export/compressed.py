@@ -1,15 +1,17 @@
-"""The trained model as compressed-tensors, with weights rounded to nearest and activations left in 16 bits."""
+"""The trained model as compressed-tensors, with weights rounded without calibration, and activations left in 16 bits."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from shardtune.console import notice
 from shardtune.errors import UserError
+from shardtune.export.rounding import rounded_codes, seeded
 from shardtune.export.writer import Elements, ModelWriter, row_ranges
 from shardtune.model.matrices import Matrix
 from shardtune.model.source import ModelSource
@@ -55,9 +57,10 @@ class CompressedWriter(ModelWriter):
         (rows, columns), elements, scales = shape, Elements(pieces), []
 
         def codes() -> Iterator[Tensor]:
+            random = seeded(key)
             for start, stop in row_ranges(rows, columns):
                 values = torch.cat(list(elements.take((stop - start) * columns))).float().view(-1, columns)
-                stored, scale = _quantize(values, self._scheme, self._group or columns, dtype)
+                stored, scale = _quantize(values, self._scheme, self._group or columns, dtype, random)
                 scales.append(scale)
                 yield stored
 
@@ -108,30 +111,32 @@ class CompressedWriter(ModelWriter):
         }
 
 
-def _quantize(values: Tensor, scheme: str, group: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _quantize(
+    values: Tensor, scheme: str, group: int, dtype: torch.dtype, random: np.random.Generator
+) -> tuple[Tensor, Tensor]:
     """The stored form of some rows, and their scales in `dtype`."""
     groups = values.view(len(values), -1, group)
     lowest, highest = {"int4": (-8, 7), "int8": (-127, 127), "fp8": (-448, 448)}[scheme]
     largest, smallest = groups.amax(-1, keepdim=True), groups.amin(-1, keepdim=True)
 
-    def rounded(scale: Tensor) -> tuple[Tensor, Tensor]:
+    def scaled(scale: Tensor) -> tuple[Tensor, Tensor]:
         # The codes are chosen for the scale as it will be stored.
         scale = scale.to(dtype).float()
         scale = scale.masked_fill(scale == 0, 2**-24)
-        codes = (groups / scale).clamp_(lowest, highest)
-        return codes.to(torch.float8_e4m3fn) if scheme == "fp8" else codes.round_(), scale
+        return (groups / scale).clamp_(lowest, highest), scale
 
     def error(scale: Tensor) -> Tensor:
-        codes, scale = rounded(scale)
-        return codes.mul_(scale).sub_(groups).norm(dim=-1, keepdim=True)
+        codes, scale = scaled(scale)
+        return codes.round_().mul_(scale).sub_(groups).norm(dim=-1, keepdim=True)
 
     if scheme == "int4":
         # The scale's sign sends the weight furthest from zero to -8, so that all 16 codes are of use.
         scales = torch.where(largest > -smallest, largest, smallest) / lowest * torch.tensor(_RANGE_SHARES)
         best = torch.cat([error(scale) for scale in scales.split(1, dim=-1)], dim=-1).argmin(-1, keepdim=True)
-        codes, scale = rounded(scales.gather(-1, best))
+        codes, scale = scaled(scales.gather(-1, best))
     else:
-        codes, scale = rounded(torch.maximum(largest, -smallest) / highest)
+        codes, scale = scaled(torch.maximum(largest, -smallest) / highest)
+    codes = rounded_codes(codes, torch.float8_e4m3fn if scheme == "fp8" else torch.int16, random)
     codes, bits = codes.view(values.shape), 4 if scheme == "int4" else 8
     stored = codes if scheme == "fp8" else pack_stream(codes.add_(2 ** (bits - 1)).to(torch.uint8), bits)
     return stored, scale[..., 0].to(dtype)

@@ -11,6 +11,9 @@ _TOOL_FIELDS = (
     "tools whose parameters or arguments are not in alphabetical order, or whose schemas have other keys than "
     "anyOf, type, items, enum, description, properties and required, in that order"
 )
+FOLDER_WARNING = (
+    "# Ollama converts a folder's tokenizer itself, and may split text differently. Prefer --format gguf.\n"
+)
 
 
 @dataclass(frozen=True)

@@ -9,29 +9,58 @@ from torch import Tensor
 
 from shardtune.errors import UserError
 
+# The mean squared error of rounding to nearest, in squared steps, for values that have nothing to do with the levels.
+_USUAL_ERROR = 1 / 12
+
 
 class TooLargeError(UserError):
     """A weight that the type would store as infinity."""
 
 
-def rounded(pieces: Iterable[Tensor], dtype: torch.dtype, name: str) -> Iterator[Tensor]:
-    """A tensor's pieces in `dtype`. Each value goes to one of its two neighbours, and is right on average.
+def seeded(name: str) -> np.random.Generator:
+    """A tensor's name is the seed of its rounding, so an export repeats."""
+    return np.random.default_rng(zlib.crc32(name.encode()))
 
-    The tensor's name is the seed, so an export repeats.
-    """
-    random = np.random.default_rng(zlib.crc32(name.encode()))
+
+def rounded(pieces: Iterable[Tensor], dtype: torch.dtype, name: str) -> Iterator[Tensor]:
+    """A tensor's pieces in `dtype`. Each value goes to one of its two neighbours, and is right on average."""
+    random = seeded(name)
     for piece in pieces:
         if piece.dtype == dtype or dtype not in (torch.bfloat16, torch.float16):
             yield piece.to("cpu", dtype)
             continue
         exact = piece.to("cpu", torch.float32)
-        nearest = exact.to(dtype)
+        nearest, other, chance = _neighbours(exact, dtype)
         if nearest.isinf().any() and (lost := exact[nearest.isinf() & exact.isfinite()]).numel():
             kind = str(dtype).removeprefix("torch.")
             raise TooLargeError(f"{name} holds {lost[0]:g}, which is too large for {kind}.")
+        yield torch.where(_draw(chance, random), other, nearest)
+
+
+def rounded_codes(groups: Tensor, dtype: torch.dtype, random: np.random.Generator) -> Tensor:
+    """Scaled weights, with a group along the last axis, as the codes of a quantized format.
+
+    The nearest code has half the squared error, and loses the update only where the base had these very levels.
+    Only such a group is rounded stochastically: one where that adds no more than the usual error.
+    """
+    nearest, other, chance = _neighbours(groups, dtype)
+    squared_steps = (other.float() - nearest.float()).square_()
+    chance *= ((chance * (1 - chance) - _USUAL_ERROR) * squared_steps).sum(-1, keepdim=True) < 0
+    return torch.where(_draw(chance, random), other, nearest)
+
+
+def _neighbours(exact: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """The nearest value of `dtype`, the one on the other side, and the share of the way to that one."""
+    if dtype.is_floating_point:
+        nearest, bits = exact.to(dtype), torch.int16 if dtype.itemsize == 2 else torch.int8
         # The bits of a float count its steps away from zero.
-        excess = exact.abs() - nearest.abs()
-        other = (nearest.view(torch.int16) + excess.sign().to(torch.int16)).view(dtype)
-        step = (other.float() - nearest).abs_()
-        chance = torch.from_numpy(random.random(exact.numel(), np.float32)).view(exact.shape)
-        yield torch.where(step.mul_(chance) < excess.abs_(), other, nearest)
+        other = (nearest.view(bits) + (exact.abs() - nearest.float().abs()).sign_().to(bits)).view(dtype)
+    else:
+        nearest = exact.round().to(dtype)
+        other = nearest + (exact - nearest).sign_().to(dtype)
+    start = nearest.float()
+    return nearest, other, (exact - start).div_(other.float() - start).nan_to_num_(0)
+
+
+def _draw(chance: Tensor, random: np.random.Generator) -> Tensor:
+    return torch.from_numpy(random.random(chance.numel(), np.float32)).view(chance.shape) < chance
