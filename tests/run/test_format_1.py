@@ -91,11 +91,11 @@ def test_a_run_that_replaces_a_released_one_has_todays_defaults(tmp_path):
     assert yaml.safe_load((out / "run.yaml").read_text())["text_prompts"] == "template"
 
 
-@pytest.mark.parametrize("kind", ["masked-reply", "with-image"])
+@pytest.mark.parametrize("kind", ["masked-reply", "stray-quote"])
 def test_rows_that_are_now_read_differently_or_refused_resume_from_the_token_cache(tmp_path, kind):
-    """0.1.0 trained a reply marked `"loss": false`, and a row without its image."""
+    """0.1.0 trained a reply marked `"loss": false`, and joined the rows after a stray quote."""
     out, cache = shutil.copytree(FIXTURE / kind, tmp_path / "out"), tmp_path / "cache"
-    inputs = {"model": FIXTURE / "model", "dataset": FIXTURE / f"{kind}.jsonl", "output_dir": out}
+    inputs = {"model": FIXTURE / "model", "dataset": next(FIXTURE.glob(f"{kind}.*")), "output_dir": out}
     command = ["train", *flags(**OPTIONS | inputs, lora_r=2, precision="fp32", nproc=2)]
     without_cache = run_cli(*command, env={"SHARDTUNE_CACHE": str(cache)}, check=False)
     assert without_cache.returncode == 2 and (out / "checkpoint-3").is_dir()
