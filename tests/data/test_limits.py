@@ -1,16 +1,14 @@
 """A long conversation costs what is kept of it, and a template cannot run away."""
 
 import tracemalloc
-from pathlib import Path
 
 import pytest
-import trl
 from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from shardtune.data import sandbox, template
 from shardtune.errors import UserError
-from tests.data.test_labels import TOOL, tool_chat, with_template
+from tests.data.test_labels import TEMPLATES, TOOL, tool_chat, trl_template, with_template
 from tests.support.chats import chat, prepare, texts
 from tests.support.models import CHAT_TEMPLATE
 
@@ -50,8 +48,6 @@ def test_a_history_counts_towards_the_limit_on_turns(llama):
         prepare(llama, [{"instruction": "a", "output": "b", "history": [["c", "d"]] * 1000}])
 
 
-# TRL ships over 200 templates.
-EVERY = 8
 LOOP = "{% for _ in range(99999) %}"
 
 
@@ -96,15 +92,16 @@ def test_the_limits_change_nothing_that_published_templates_write():
     with_call[1]["content"] = ""
     long = chat("A long line, 100% {of} it.\n" * 50000, "Yes.", system="Be brief.")["messages"]
     compared = 0
-    for path in sorted((Path(trl.__file__).parent / "chat_templates").glob("*.jinja"))[::EVERY]:
-        limited = sandbox.LimitedTemplate(path.read_text())
+    for name in [*(in_trl for in_trl, *_ in TEMPLATES.values()), "gemma4", "glm4moe", "cohere2", "qwen3_8"]:
+        text = trl_template(name)
+        limited = sandbox.LimitedTemplate(text)
         for messages, tools in ((with_call, [TOOL]), (long, None)):
             shared = {"tools": tools, "bos_token": "<s>", "eos_token": "</s>", "strftime_now": str}
             try:
-                (expected,), _ = render_jinja_template([messages], chat_template=path.read_text(), **shared)
+                (expected,), _ = render_jinja_template([messages], chat_template=text, **shared)
             except (TemplateError, TypeError):
                 continue
             variables = shared | {"messages": messages, "documents": None, "add_generation_prompt": False}
-            assert limited.render(variables) == expected, path.name
+            assert limited.render(variables) == expected, name
             compared += 1
     assert compared > 20
