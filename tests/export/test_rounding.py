@@ -29,8 +29,9 @@ def test_a_value_goes_to_a_neighbour_and_is_right_on_average(dtype):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_values_that_the_type_holds_are_unchanged(dtype):
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
-    [found] = rounded([values.float()], dtype, "weight")
-    torch.testing.assert_close(found, values, rtol=0, atol=0, equal_nan=True)
+    pieces = [values, values[values.abs() < 1e9]]
+    found = list(rounded([piece.float() for piece in pieces], dtype, "weight"))
+    torch.testing.assert_close(found, pieces, rtol=0, atol=0, equal_nan=True)
 
 
 def weights(model):

@@ -1,4 +1,4 @@
-"""The trained model as compressed-tensors, with weights rounded without calibration, and activations left in 16 bits."""
+"""The trained model as compressed-tensors, with weights rounded without calibration and 16-bit activations."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence

@@ -30,6 +30,11 @@ def rounded(pieces: Iterable[Tensor], dtype: torch.dtype, name: str) -> Iterator
             yield piece.to("cpu", dtype)
             continue
         exact = piece.to("cpu", torch.float32)
+        if dtype == torch.bfloat16 and exact.norm().isfinite():
+            # A faster way: bf16 is the upper half of fp32, so noise in the lower half carries at the right rate.
+            noise = torch.from_numpy(random.integers(2**16, size=exact.shape, dtype=np.int32))
+            yield noise.add_(exact.view(torch.int32)).bitwise_right_shift_(16).to(torch.int16).view(dtype)
+            continue
         nearest, other, chance = _neighbours(exact, dtype)
         if nearest.isinf().any() and (lost := exact[nearest.isinf() & exact.isfinite()]).numel():
             kind = str(dtype).removeprefix("torch.")
