@@ -62,6 +62,15 @@ def test_an_option_overrides_what_the_run_brings(run, override):
     assert through_adapter != pytest.approx(read_metrics(run)[-1]["eval_loss"], abs=1e-3)
 
 
+@pytest.mark.parametrize(
+    "prompts", [{"chat_template": "none"}, {"chat_template": "alpaca", "text_prompts": "raw"}], ids=str
+)
+def test_eval_joins_text_prompts_as_the_run_did(llama, tmp_path, prompts):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "1 + 1 =", "completion": " 2"}])
+    (step,) = train(tmp_path / "out", model=llama, dataset=rows, eval_dataset=rows, max_steps=1, **prompts)
+    assert evaluate(tmp_path / "out")[0] == pytest.approx(step["eval_loss"], abs=1e-5)
+
+
 def test_a_new_run_starts_where_its_adapter_ended(run, tmp_path):
     metrics = train(tmp_path, adapter=run, dataset=run.parent / "rows.jsonl", max_steps=1, nproc=2)
     assert metrics[0]["loss"] == pytest.approx(read_metrics(run)[-1]["eval_loss"], abs=1e-4)
@@ -132,6 +141,20 @@ def test_the_reference_may_be_the_base_without_the_adapter(llama, tmp_path):
     (step,) = train(tmp_path / "out", **options, objective="dpo", reference="base", max_steps=1, nproc=2)
     gain = log_probability(load_peft(llama, adapter), good) - log_probability(load_base(llama), good)
     assert step["rewards/chosen"] == pytest.approx(0.1 * gain.item(), abs=1e-4)
+
+
+@pytest.mark.parametrize("tune", ["lora", "full"])
+def test_eval_compares_a_preference_run_with_the_reference_that_it_had(llama, tmp_path, tune):
+    good, bad = token_rows(2)
+    pair = {f"{side}_{name}": ids for side, row in (("chosen", good), ("rejected", bad)) for name, ids in row.items()}
+    rows, out = write_rows(tmp_path / "rows.jsonl", [pair]), tmp_path / "out"
+    start = {"adapter": write_adapter(llama, tmp_path / "adapter")} if tune == "lora" else {"tune": "full"}
+    options = {"model": llama, "dataset": rows, "eval_dataset": rows, "objective": "dpo", "learning_rate": 1e-3}
+    last = train(out, **options, **start, max_steps=2)[-1]
+    margin = json.loads(run_cli("eval", out, "--json").stdout)["rewards/margins"]
+    assert margin == pytest.approx(last["eval_rewards/margins"], abs=1e-4) and margin > 0.01
+    if tune == "full":
+        assert "Give it as --model" in run_cli("eval", "--adapter", out, "--dataset", rows, check=False).stderr
 
 
 def test_an_adapter_makes_no_room_for_tokens_that_have_no_row(tmp_path):

@@ -83,8 +83,8 @@ class TrainingOptions(_Group):
 
     objective: Literal["sft", "dpo", "orpo", "kto"] = option("sft", "What to optimize.")
     beta: float = option(0.1, "DPO and KTO: the pull towards the reference. ORPO: the odds ratio's weight.", gt=0)
-    reference: Literal["start", "base"] = option(
-        "start", "DPO and KTO: compare with the model as the run starts, or with its base, without `adapter`."
+    reference: str = option(
+        "start", "DPO and KTO compare with: the model at the `start`, its `base`, or a named adapter or model."
     )
     loss_type: Literal["sigmoid", "ipo"] = option("sigmoid", "The DPO loss.")
     label_smoothing: float = option(0.0, "DPO: the share of preferences assumed to be wrong.", ge=0, lt=0.5)

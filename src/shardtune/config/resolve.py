@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 ADAPTER_SHAPE = {"lora_r": "r", "lora_alpha": "lora_alpha", "use_rslora": "use_rslora", "use_dora": "use_dora"}
 FIXED_BY_ADAPTER = (*ADAPTER_SHAPE, "lora_target_modules", "lora_modules_to_save")
 LORA_OPTIONS = (*FIXED_BY_ADAPTER, "lora_dropout", "loraplus_lr_ratio")
+_NOT_PATHS = {("chat_template", "none"), ("reference", "start"), ("reference", "base")}
 SCHEDULES_WITHOUT_WARMUP = ("constant", "epoch_decay")
 
 
@@ -99,9 +100,9 @@ def _defaults(options: "Options") -> dict[str, Any]:
 def _absolute_paths(options: "Options") -> dict[str, Any]:
     """So that `run.yaml` means the same from any folder."""
     paths: dict[str, Any] = {"output_dir": _absolute(options.output_dir)}
-    for name in ("model", "adapter", "dataset_dir", "chat_template", "resume_from_checkpoint"):
+    for name in ("model", "adapter", "dataset_dir", "chat_template", "resume_from_checkpoint", "reference"):
         value = getattr(options, name)
-        if value and (name, value) != ("chat_template", "none"):
+        if value and (name, value) not in _NOT_PATHS:
             paths[name] = _absolute_if_local(value)
     # A name in dataset_info.json may also be the name of a folder here.
     if not options.dataset_dir:

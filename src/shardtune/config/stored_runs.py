@@ -34,6 +34,8 @@ def carried_by_adapter(given: Settings) -> Settings:
     folder = adapter_folder(adapter.value)
     if (folder / RUN_FILE).is_file():
         stored = read_run_settings(folder / RUN_FILE)
+        if _value(stored, "tune") == "full" and not _is_checkpoint(folder):
+            raise UserError(f"{adapter.origin} {adapter.value} is a whole model, from full tuning. Give it as --model.")
         return _without_moved_revision({name: stored[name] for name in CARRIED if name in stored}, given)
     try:
         base = json.loads((folder / "adapter_config.json").read_bytes())["base_model_name_or_path"]
@@ -56,6 +58,11 @@ def result_settings(folder: Path, given: Settings) -> Settings:
         raise UserError(f"{folder} has no {RUN_FILE}. Name the output_dir of a run, or one of its checkpoints.")
     stored = read_run_settings(folder / RUN_FILE)
     dropped = {*_NOT_FOR_THE_RESULT, *(_OF_ITS_DATA if "dataset" in given else ())}
+    # The template itself is read from the run's tokenizer. That one was given also decided how text prompts are joined.
+    if (template := _value(stored, "chat_template")) == "none":
+        dropped.remove("chat_template")
+    elif template:
+        dropped.add("text_prompts")
     if _value(stored, "precision") != "fp32":
         dropped.add("precision")
     is_full, itself = _value(stored, "tune") == "full", Setting(str(folder), str(folder))
@@ -71,8 +78,18 @@ def result_settings(folder: Path, given: Settings) -> Settings:
         steps = sorted(folder.glob("checkpoint-*[0-9]"), key=lambda path: (len(path.name), path.name))
         way_out = f"Finish the run, or name a checkpoint such as {steps[-1]}." if steps else "Finish the run first."
         raise UserError(f"{folder} holds no trained model yet. {way_out}")
+    if _value(stored, "objective") in ("dpo", "kto") and "objective" not in given:
+        own["reference"] = Setting(_reference_of(stored, is_whole_model="model" in own), f"{folder / RUN_FILE}")
     kept = {name: setting for name, setting in stored.items() if name not in dropped}
     return _without_moved_revision(kept, given) | own | given
+
+
+def _reference_of(stored: Settings, is_whole_model: bool) -> object:
+    """What a preference run was compared with, named so that it means the same beside the run's result."""
+    reference = _value(stored, "reference") or "start"
+    if reference == "start":
+        reference = _value(stored, "adapter") or "base"
+    return _value(stored, "model") if reference == "base" and is_whole_model else reference
 
 
 def _without_moved_revision(stored: Settings, given: Settings) -> Settings:

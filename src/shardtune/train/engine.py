@@ -38,7 +38,7 @@ from shardtune.parallel.shard import reshard
 from shardtune.train.agree import on_first_rank
 from shardtune.train.objectives import OBJECTIVES, Objective, Scores
 from shardtune.train.optimizer import Optimizer
-from shardtune.train.reference import Reference
+from shardtune.train.reference import Reference, reference_options
 from shardtune.train.schedule import learning_rates
 
 # Fixed, since KTO's loss depends on which examples are evaluated together.
@@ -58,15 +58,22 @@ class Engine:
         placement: Placement,
         ranks: Ranks,
         unlearned: list[int] | None = None,
+        is_reference: bool = False,
     ) -> None:
-        """`unlearned` is for a resumed run: the tokens whose rows it has trained so far."""
+        """`unlearned` is for a resumed run: the tokens whose rows it has trained so far.
+
+        With `is_reference`, this model is only there to score the examples for another.
+        """
         self.options = options = options.model_copy(update={"max_length": data.max_length})
         self.data, self.steps, self.placement, self.ranks = data, steps, placement, ranks
         self.objective = OBJECTIVES[options.objective]
         self.reference = Reference()
-        if self.objective.needs_reference and options.adapter and (options.reference == "base" or not steps):
-            # Evaluating an adapter against itself would say nothing, so there the reference is the base.
-            base = Engine(options.model_copy(update={"adapter": None}), source, data, None, placement, ranks)
+        if (
+            self.objective.needs_reference
+            and not is_reference
+            and (other := reference_options(options, is_training=bool(steps)))
+        ):
+            base = Engine(other, ModelSource(other), data, None, placement, ranks, is_reference=True)
             base.begin(None)
             self.reference = base.reference
             del base

@@ -19,7 +19,7 @@ _BITSANDBYTES = {
     "fp4": 'load_in_4bit=True, bnb_4bit_quant_type="fp4"',
     "int8": "load_in_8bit=True",
 }
-PLACES = {name for names in LOCATIONS.values() for name in names}
+PLACES = {name for names in LOCATIONS.values() for name in names} | {"reference"}
 
 
 def model_card(options: Options, records: list[Record], saved_step: int, trainable: int) -> str:

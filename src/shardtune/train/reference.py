@@ -10,8 +10,12 @@ import numpy as np
 import xxhash
 from torch import Tensor
 
+from shardtune.config.options import Options
+from shardtune.config.resolve import LORA_OPTIONS
 from shardtune.console import notice
 from shardtune.data.example import Example, TokenSequence
+from shardtune.model.adapter import CONFIG_FILE
+from shardtune.model.saved_state import is_checkpoint
 from shardtune.parallel.ranks import Ranks
 from shardtune.train.files import replacing, writing
 
@@ -26,6 +30,24 @@ _RECORD = np.dtype([("key", np.uint64), ("value", np.float64)])
 
 def _key(sequence: TokenSequence) -> int:
     return xxhash.xxh3_64_intdigest(np.stack([sequence.input_ids, sequence.labels]).astype(np.int32).tobytes())
+
+
+def reference_options(options: Options, is_training: bool) -> Options | None:
+    """Options that load the reference, or None if that is the run's own model as it starts."""
+    reference = options.reference
+    # Evaluating an adapter against itself would say nothing, so there `start` is the base.
+    if reference == "base" or (reference == "start" and not is_training):
+        return options.model_copy(update={"adapter": None}) if options.adapter else None
+    if reference == "start":
+        return None
+    folder = Path(reference)
+    # A hub name without a revision is a model's.
+    is_adapter = (folder / CONFIG_FILE).is_file() or is_checkpoint(folder) if folder.is_dir() else "@" in reference
+    if not is_adapter:
+        return options.model_copy(update={"model": reference, "revision": None, "adapter": None})
+    # The adapter has the last word on its own shape.
+    kept = {name: getattr(options, name) for name in options.model_fields_set.difference(LORA_OPTIONS)}
+    return Options(**kept | {"adapter": reference})
 
 
 class Reference:

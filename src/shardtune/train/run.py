@@ -131,6 +131,8 @@ def _what_is_scored(options: Options, data: Data) -> str:
     adapter = f"with the adapter {options.adapter}" if options.adapter else "without an adapter"
     held_out = " `eval_loss` is on the evaluation data." if data.evals else ""
     rows = f"{len(data.train):,} examples of {', '.join(options.dataset)}"
+    if options.objective in ("dpo", "kto"):
+        adapter += f", against {'its base' if options.reference in ('start', 'base') else options.reference}"
     return f"Scoring {options.model}{quantized} {adapter}. `loss` is on {rows}.{held_out}"
 
 
