@@ -78,7 +78,7 @@ def _can_repeat(placement: dict[str, Any], ranks: Ranks) -> bool:
 def _after_shortfalls(plan: Plan, shortfalls: Sequence[Shortfall], options: Options, ranks: Ranks) -> Plan:
     failed = shortfalls[-1]
     if leaner := plan_leaner(plan, failed.placement, len(shortfalls)):
-        notice(f"Notice: {failed.description} The run goes on with a leaner plan, from its newest checkpoint.")
+        notice(f"The run goes on with a leaner plan, from its newest checkpoint: {failed.description}")
         return leaner
     changes = [*lifted_restrictions(options, failed.placement, ranks, on_device=True), "a lower --max_length"]
     raise RunError(
