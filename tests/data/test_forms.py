@@ -45,7 +45,7 @@ def test_forms_of_one_conversation(llama, tokenizer, row, options):
 @pytest.mark.parametrize(
     ("row", "columns"),
     [
-        ({"instruction": "Two?", "input": None, "response": 7, "text": "Unused."}, {}),
+        ({"instruction": "Two?", "input": None, "response": 7, "text": "Q: Two? A: 7"}, {}),
         ({"Question": "Two?", "Answer": "7"}, {}),
         ({"input": "Two?", "output": "7"}, {}),
         ({"prompt": TURNS[3:4], "completion": [{"role": "assistant", "content": "7"}]}, {}),
@@ -216,8 +216,10 @@ def test_turns_as_python_prints_them_are_never_trained_as_text(llama):
     assert trained(prepare(llama, [{"prompt": repr(TURNS[:4]), "completion": repr(TURNS[4:])}])) == [
         "Second.<|im_end|>"
     ]
-    from_numpy = str(np.array(TURNS))
-    for row in ({"prompt": from_numpy, "completion": repr([WORSE])}, {"prompt": "Two?", "chosen": from_numpy}):
+    row = {"prompt": str(np.array(TURNS[:4])), "completion": str(np.array(TURNS[4:]))}
+    assert trained(prepare(llama, [row])) == ["Second.<|im_end|>"]
+    abridged = np.array2string(np.array(TURNS), threshold=2, edgeitems=2)
+    for row in ({"prompt": abridged, "completion": repr([WORSE])}, {"prompt": "Two?", "chosen": abridged}):
         with pytest.raises(UserError, match="Save the table as JSON Lines"):
             prepare(llama, [row])
 

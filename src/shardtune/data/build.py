@@ -72,7 +72,9 @@ class Builder:
         self.counts: Counter[str] = Counter()
         self.notes = encoder.notes
         self.joins = _text_to_join(encoder.tokenizer, options)
-        self.readers = [RowReader(source.layout, options, self.notes, self.joins) for source in sources]
+        self.readers = [
+            RowReader(source.layout, options, self.notes, self.joins, source.every_row) for source in sources
+        ]
         self.traits: set[str] = set()
 
     def write(self, folder: Path) -> dict[str, Any]:

@@ -38,7 +38,10 @@ INFERRED = {
 }
 # Where a row has no reply under a usual name, these are it.
 _OTHER_REPLIES = ["output_text", "reply", "target", "answerkey", "answer_key", "correct_answer", "label_text"]
-_OPTION_COLUMN = re.compile(r"(?:(?:option|choice|opt|op)_?)?([a-j])|(?:option|choice|ending)_?(\d)")
+_OTHER_SYSTEMS = ["system_message", "system_msg", "sys_prompt", "systemprompt", "systemmessage"]
+# Not a column, but the number of the first option, for answers that count the options.
+FIRST_OPTION = "first_option"
+_OPTION_COLUMN = re.compile(r"(?:(?:option|choice|opt|op|answer|ans)_?)?([a-j])|(?:option|choice|ending)_?(\d)")
 _MAIN_FIELDS = {"messages", "prompt", "input", "completion", "text", "chosen", "rejected", *TOKEN_FIELDS}
 
 
@@ -63,7 +66,11 @@ class Layout:
     def match(self, keys: list[str]) -> dict[str, Column]:
         """The column of each field that is named, or that has one of its usual names."""
         by_name = _by_name(keys)
-        named = {name: _named_column(column, by_name) for name, column in self.columns.items() if column}
+        named = {
+            name: _named_column(column, by_name)
+            for name, column in self.columns.items()
+            if column and name != FIRST_OPTION
+        }
         found = {name: column for name, column in named.items() if column}
         if self.only_these or "text" in found:
             return found
@@ -105,10 +112,18 @@ class Layout:
         asks = found.keys() & {"messages", "prompt", "input"}
         if "text" in found and not asks and found.keys() & {"completion", "chosen"}:
             found["prompt"] = found.pop("text")
+        if "system" not in self.columns and found.keys() & {"messages", "prompt", "input"}:
+            _take(found, "system", _OTHER_SYSTEMS, by_name)
+        if "label" not in self.columns and has_reply:
+            _take(found, "label", ["desirable", "is_desirable"], by_name)
         if not self.columns.keys() & {"prompt", "input"}:
+            if "prompt" in found and "completion" in found and "messages" not in found:
+                # `source` is mostly where a row is from, but beside `target` it is what to translate.
+                is_target = fold(found["completion"].name) == "target"
+                _take(found, "input", ["input_text", "source_text", *["source"] * is_target], by_name)
             for name in {"passage", "options"} - self.columns.keys():
                 _take(found, name, INFERRED[name], by_name)
-            if "options" not in found | self.columns and (lettered := _option_columns(keys, found)):
+            if "options" not in found | self.columns and (lettered := _option_columns(keys, found, supervised)):
                 found["options"] = lettered
         if not self.columns.keys() & {"reasoning", "completion", "messages"} and supervised:
             _take(found, "reasoning", INFERRED["reasoning"], by_name)
@@ -155,6 +170,8 @@ def _named_column(text: str, by_name: dict[str, str]) -> Column | None:
 
     if (key := key_of(text)) is not None:
         return _plain(key)
+    if (options := _option_columns(list(by_name.values()), {}, True)) and options.name == text:
+        return options
     paths = {name: [name] if key_of(name) else name.split(".") for name in names_in(text)}
     keys = {name: key for name, path in paths.items() if (key := key_of(path[0])) is not None}
     if not keys:
@@ -168,9 +185,13 @@ def _named_column(text: str, by_name: dict[str, str]) -> Column | None:
     return Column(text, tuple(keys.values()), read)
 
 
-def _option_columns(keys: list[str], found: dict[str, Column]) -> Column | None:
+def _option_columns(keys: list[str], found: dict[str, Column], supervised: bool) -> Column | None:
     """Options with a column each, as in `A`, `B`, `C` or `option1`, `option2`."""
     matches = {key: _OPTION_COLUMN.fullmatch(fold(key)) for key in keys if key not in _taken(found)}
+    trains_one = any(_OPTION_COLUMN.fullmatch(fold(key)) for key in _taken(found))
+    if not supervised or "chosen" in found or trains_one:
+        # Here `answer_a` and `answer_b` are rival replies.
+        matches = {key: match for key, match in matches.items() if not fold(key).startswith("ans")}
     labels = dict(sorted((str(match[1] or match[2]).upper(), key) for key, match in matches.items() if match))
     if list(labels)[:2] not in (["A", "B"], ["0", "1"], ["1", "2"]):
         return None
@@ -181,8 +202,13 @@ def _option_columns(keys: list[str], found: dict[str, Column]) -> Column | None:
 def named_columns(columns: dict[str, str]) -> dict[str, str]:
     """`--columns`, with each field under its main name."""
     known = FIELDS | INFERRED
-    fields = {alias: name for name, aliases in reversed(known.items()) for alias in aliases} | {"media": "media"}
-    for name in columns:
+    fields = {alias: name for name, aliases in reversed(known.items()) for alias in aliases} | {
+        "media": "media",
+        FIRST_OPTION: FIRST_OPTION,
+    }
+    for name, column in columns.items():
+        if fold(name) == FIRST_OPTION and column not in ("0", "1", ""):
+            raise UserError(f"columns: {FIRST_OPTION} is {column!r}, but must be 0, 1 or empty.")
         if fold(name) not in fields:
             raise UserError(
                 f"columns: {name!r} is not a field. Write FIELD=COLUMN, where FIELD is messages, prompt, input, "

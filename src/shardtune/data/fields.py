@@ -13,8 +13,14 @@ class Fields:
     """`names` are the columns to name in an error about a field that this row lacks."""
 
     def __init__(
-        self, row: dict[str, Any], columns: dict[str, Column], names: Mapping[str, str], tags: Mapping[str, str]
+        self,
+        row: dict[str, Any],
+        columns: dict[str, Column],
+        names: Mapping[str, str],
+        tags: Mapping[str, str],
+        infers_marks: bool,
     ) -> None:
+        self._infers_marks = infers_marks
         self.row, self.columns, self._names, self._tags = row, columns, names, tags
         values = {name: column.read(row) for name, column in columns.items()}
         # NaN, which differs from itself, is how pandas writes an empty cell.
@@ -41,7 +47,7 @@ class Fields:
         return as_text(self.take(name, default), self.key(name))
 
     def read_turns(self, value: Any, place: str) -> list[Message]:
-        return read_messages(value, place, self._tags, self.unread)
+        return read_messages(value, place, self._tags, self.unread, self._infers_marks)
 
     def turns(self, name: str) -> list[Message] | None:
         """The field's turns, or None if it is plain text."""
@@ -62,7 +68,7 @@ class Fields:
         plain = [part for part in parts if part is not None and not STARTS_A_TURN.match(str(part))]
         unread: dict[str, Any] = {}
         try:
-            turns = read_messages(self.values[name], self.key(name), self._tags, unread)
+            turns = read_messages(self.values[name], self.key(name), self._tags, unread, self._infers_marks)
         except BadRow:
             if not plain or (name in SIDES and str(plain[0])[:20] in self.values[name]):
                 raise

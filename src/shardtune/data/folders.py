@@ -115,6 +115,7 @@ def _of_the_split(folder: Path, paths: list[Path], splits: list[str], text_unit:
     words = {path: _SPLIT_IN_NAME.search(path.relative_to(folder).as_posix().lower()) for path in paths}
     if text_unit == "file":
         words |= dict.fromkeys(_titles(words))
+        words |= dict.fromkeys(_pages(folder, words))
     names_train = any(word and word[1] == "train" for word in words.values())
     by_split: dict[str, list[Path]] = {}
     for path, word in words.items():
@@ -125,6 +126,20 @@ def _of_the_split(folder: Path, paths: list[Path], splits: list[str], text_unit:
             split = "other" if names_train else "train"
         by_split.setdefault(split, []).append(path)
     return paths if len(by_split) == 1 and "train" in splits else pick_split(by_split, str(folder), splits)
+
+
+def _pages(folder: Path, words: dict[Path, re.Match[str] | None]) -> list[Path]:
+    """Documents such as train.md that are pages among others. Of text files, which splits often are, it is unclear."""
+    documents = [path for path in words if file_kind(path) in DOCUMENT_KINDS]
+    unmarked = [path for path in documents if not words[path]]
+    marked = {path: word[1] for path in documents if (word := words[path]) and "/" not in word.string[word.end() :]}
+    texts = [path for path in marked if file_kind(path) == "text"]
+    if len(unmarked) > len(texts) and (train := [path for path in texts if marked[path] == "train"]):
+        raise UserError(
+            f"dataset: in the folder {folder}, {_listed(train, folder)} may be the training split, or a document like "
+            f"{_listed(unmarked, folder)}. Name that file to train on it alone, or rename it to train on the rest too."
+        )
+    return [path for path in marked if path not in texts] if unmarked else []
 
 
 def _titles(words: dict[Path, re.Match[str] | None]) -> Iterator[Path]:

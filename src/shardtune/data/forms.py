@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from shardtune.config.options import Options
+from shardtune.data.choices import shown_options
 from shardtune.data.columns import TOKEN_MASKS, Layout, fold
 from shardtune.data.fields import SIDES, Fields
 from shardtune.data.messages import (
@@ -21,8 +22,9 @@ from shardtune.data.messages import (
     shared_start,
     wrong,
 )
-from shardtune.data.patterns import as_lines, as_options, is_empty
+from shardtune.data.patterns import as_lines, is_empty
 from shardtune.data.services import plain_system
+from shardtune.data.survey import Survey
 from shardtune.data.transcripts import read_transcript
 
 # Which text prompts are joined to their replies without the template: none, those under TRL's column names, or all.
@@ -72,7 +74,10 @@ class NoForm(Exception):
 class FormReader:
     """Reads one row."""
 
-    def __init__(self, fields: Fields, layout: Layout, options: Options, notes: Counter[str], joins: Joins) -> None:
+    def __init__(
+        self, fields: Fields, layout: Layout, options: Options, notes: Counter[str], joins: Joins, survey: Survey
+    ) -> None:
+        self.survey = survey
         self.fields, self.layout, self.options, self.notes, self.joins = fields, layout, options, notes, joins
 
     def records(self) -> list[Record]:
@@ -258,9 +263,7 @@ class FormReader:
         if "passage" in fields and (passage := as_lines(fields.take("passage"), fields.key("passage"))) not in given:
             parts.append(passage)
         if "options" in fields:
-            answer = fields.values.get("completion", fields.values.get("chosen"))
-            options = as_options(fields.take("options"), fields.key("options"), answer)
-            parts += [] if _lists(given, options) else [options]
+            parts.append(shown_options(fields, given, self.layout, lambda: self.survey.first_options))
         extra = separator.join(filter(None, parts))
         turn = {"role": "user", "content": separator.join(filter(None, [instruction, extra]))}
         # The built-in Alpaca template shows the two under separate headings.
@@ -271,6 +274,8 @@ class FormReader:
         key = fields.key("messages" if "messages" in fields else "chosen" if "chosen" in fields else "completion")
         if not any(message["role"] == "assistant" for message in messages):
             raise BadRow(f"field {key!r} has no assistant turn, so nothing to train on. Add one or remove the row")
+        if messages[-1]["role"] != "assistant" and self.options.train_on in ("replies", "last_reply"):
+            self.notes["rows have turns after their last reply, which are left out"] += 1
         system = as_text(plain_system(fields.take("system", "")), fields.key("system"))
         if messages[0]["role"] == "system":
             if system.strip() not in messages[0]["content"]:
@@ -289,12 +294,6 @@ class FormReader:
         if not isinstance(variables, dict):
             raise wrong("chat_template_kwargs", variables, "an object")
         return Chat(messages, tools, variables, "messages" not in fields or "completion" in fields)
-
-
-def _lists(prompt: str, options: str) -> bool:
-    """Whether the prompt already lists the options, each after a label or on a line of its own."""
-    texts = [re.sub(r"^\(?\w[.):] ", "", line) for line in options.splitlines()]
-    return all(re.search(rf"(\n|\b\w[.):] ?){re.escape(text)}(?!\w)", prompt) for text in texts)
 
 
 def _describes(system: str, tool: dict[str, Any]) -> bool:

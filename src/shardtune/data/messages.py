@@ -8,9 +8,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardtune.data.readers import TOO_DEEP, too_deep
-from shardtune.data.services import part_type, plain_tools, plain_turns
+from shardtune.data.services import part_type, plain_tools, plain_turns, with_roles
 
 Message = dict[str, Any]
+# What a set of columns would do, and those columns.
+Ways = list[tuple[str, dict[str, str]]]
 
 MAX_TURNS = 2000
 ROLES = {
@@ -31,21 +33,42 @@ _TRAINED_IF = {
     **dict.fromkeys(["loss", "loss_mask", "step_loss_mask", "loss_scale", "loss_weight"], True),
     "masked": False,
 }
+# Rarer marks, which `other_columns: infer` follows.
+_INFERRED_MARKS = {
+    **dict.fromkeys(["label", "desirable", "compute_loss", "calculate_loss", "use_loss", "is_trainable"], True),
+    **dict.fromkeys(["ignore", "ignored", "ignore_loss", "skip_loss", "no_loss", "mask_loss", "is_masked"], False),
+}
 # Spans of characters, and a word that trainers use in both senses.
 _OTHER_MASKS = ("train_detail", "training_detail", "mask")
 MASK_KEYS = {*_TRAINED_IF, *_OTHER_MASKS}
+# A quoted text, or what NumPy prints unlike Python: a space for a comma, and `array(..., dtype=...)`.
+_NUMPY_PIECE = re.compile(
+    r"""(?s)(?P<text>'(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?)"""
+    r"""|(?P<gap>(?<=['"\]})\w.])\s+(?=['"\[{\w-]))|\barray(?=\()|,\s*dtype=[\w'<>]+"""
+)
 _TURN_KEYS = {
     *("content", "name", "tool_call_id", "tool_calls", "function_call", "tools", "functions"),
     *("reasoning_content", "thinking", "reasoning", *MASK_KEYS),
 }
 _TRUTH = {
     **dict.fromkeys(["true", "t", "1", "1.0", "+1", "yes", "y", "desirable", "good"], True),
+    **dict.fromkeys(["chosen", "accepted", "preferred", "correct", "thumbs_up", "like", "positive", "pos"], True),
+    **dict.fromkeys(["rejected", "non_preferred", "incorrect", "wrong", "thumbs_down", "dislike"], False),
+    **dict.fromkeys(["negative", "neg"], False),
     **dict.fromkeys(["false", "f", "0", "0.0", "-1", "-1.0", "no", "n", "undesirable", "bad"], False),
 }
 
 
 class BadRow(Exception):
     """What is wrong with a row. The caller adds the file and the row's place."""
+
+
+class Unclear(BadRow):
+    """A row that `--columns` may make clear. `otherwise` is said if none of the ways reads it."""
+
+    def __init__(self, problem: str, ways: Ways, otherwise: str = "") -> None:
+        super().__init__(problem)
+        self.ways, self.otherwise = ways, otherwise
 
 
 def wrong(field: str, value: Any, wanted: str) -> BadRow:
@@ -68,7 +91,8 @@ def as_text(value: Any, field: str) -> str:
 
 
 def read_flag(value: Any) -> bool | None:
-    return _TRUTH.get(str(float(value) if isinstance(value, float) else value).strip().lower())
+    text = str(float(value) if isinstance(value, float) else value).strip().lower()
+    return _TRUTH.get(re.sub(r"(?<=[a-z])[ -]", "_", text))
 
 
 def as_flag(value: Any, field: str) -> bool:
@@ -82,9 +106,10 @@ def _parse(text: str) -> Any:
     try:
         return json.loads(text, strict=False)
     except ValueError as error:
-        # pandas writes a list into a table as Python prints it.
+        # pandas writes a list into a table as Python or NumPy prints it.
+        literal = _NUMPY_PIECE.sub(lambda piece: piece["text"] or ("," if piece["gap"] else ""), text)
         try:
-            return json.loads(json.dumps(ast.literal_eval(text)))
+            return json.loads(json.dumps(ast.literal_eval(literal)))
         except (SyntaxError, ValueError, TypeError, MemoryError):
             raise error from None
 
@@ -184,6 +209,18 @@ def _marks(holder: Any, field: str) -> set[bool]:
     return {all(as_flag(holder[key], f"{field}.{key}") == _TRAINED_IF[key] for key in given)} if given else set()
 
 
+def _with_inferred_marks(turn: Any) -> Any:
+    """The turn with its rarer marks as a `weight`. A `label` that is a number or a mood may be a class, and stays."""
+    if not isinstance(turn, dict) or _INFERRED_MARKS.keys().isdisjoint(turn):
+        return turn
+    flags = {key: read_flag(turn[key]) for key in turn.keys() & _INFERRED_MARKS.keys()}
+    if "label" in flags and re.match(r"(?i)[-+\d]|pos|neg", str(turn["label"])):
+        del flags["label"]
+    marks = {key: flag == _INFERRED_MARKS[key] for key, flag in flags.items() if flag is not None}
+    rest = {key: value for key, value in turn.items() if key not in marks}
+    return rest if all(marks.values()) else rest | {"weight": 0}
+
+
 def _weight(marks: set[bool], field: str) -> dict[str, int]:
     if len(marks) > 1:
         raise BadRow(f"field {field!r} is marked as trained in part, but a reply is trained whole. Mark it all alike")
@@ -241,7 +278,9 @@ def check_turn_count(count: int, field: str) -> None:
         raise BadRow(f"field {field!r} has {count:,} turns, over the limit of {MAX_TURNS:,}. Split it")
 
 
-def read_messages(value: Any, field: str, tags: Mapping[str, str], unread: dict[str, Any]) -> list[Message]:
+def read_messages(
+    value: Any, field: str, tags: Mapping[str, str], unread: dict[str, Any], infers_marks: bool = False
+) -> list[Message]:
     """`tags` may hold `role_tag` and `content_tag`, the names of a turn's keys, and `role:NAME` for other roles.
 
     Keys of a turn that mean nothing here are added to `unread`.
@@ -249,9 +288,9 @@ def read_messages(value: Any, field: str, tags: Mapping[str, str], unread: dict[
     turns = as_list(value, field)
     check_turn_count(len(turns), field)
     messages: list[Message] = []
-    for index, given in enumerate(turns):
+    for index, given in enumerate(with_roles(turns)):
         place = f"{field}[{index}]"
-        for turn in plain_turns(given):
+        for turn in plain_turns(_with_inferred_marks(given) if infers_marks else given):
             message = _read_message(turn, place, tags, unread)
             if message["role"] == "function_call":
                 message["role"] = "assistant"

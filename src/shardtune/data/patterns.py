@@ -1,9 +1,8 @@
-r"""Text made from a row's columns: by a pattern such as `{question}\n{options}`, or from a list of options."""
+r"""Text made from a row's columns by a pattern such as `{question}\n{options}`."""
 
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from string import ascii_uppercase
 from typing import Any
 
 from shardtune.data.messages import BadRow, as_structure, as_text
@@ -11,7 +10,6 @@ from shardtune.data.messages import BadRow, as_structure, as_text
 # Not str.format, which would read attributes and apply format specifications.
 _PIECE = re.compile(r"\{\{|\}\}|\\[nt\\]|\{([^{}]+)\}")
 _ESCAPES = {"{{": "{", "}}": "}", "\\n": "\n", "\\t": "\t", "\\\\": "\\"}
-_LABELLED = re.compile(r"\s*\(?([A-Za-z]|\d+)[.):]\s")
 
 
 def is_empty(value: Any) -> bool:
@@ -35,7 +33,7 @@ def fill(pattern: str, values: dict[str, Any]) -> str | None:
 def follow(value: Any, path: list[str], name: str) -> Any:
     """What a path such as `answers.text.0` names inside a column: keys of objects and places in lists, only."""
     for step in path:
-        value = _in_cell(value)
+        value = in_cell(value)
         if is_empty(value):
             return None
         if isinstance(value, list) and step.isdecimal():
@@ -56,7 +54,7 @@ def texts_in(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
             yield from texts_in(item, f"{path}.{step}")
 
 
-def _in_cell(value: Any) -> Any:
+def in_cell(value: Any) -> Any:
     """A table holds a list or an object as text."""
     if isinstance(value, str) and value.startswith(("[", "{")):
         with suppress(BadRow):
@@ -71,21 +69,3 @@ def as_lines(value: Any, field: str) -> str:
     if isinstance(value, dict):
         return "\n".join(f"{key}: {as_lines(item, field)}" for key, item in value.items())
     return "" if value is None or value != value else as_text(value, field)
-
-
-def as_options(value: Any, field: str, answer: Any) -> str:
-    """One option a line, under the labels that the row gives them, or under letters if its answer is one."""
-    value = _in_cell(value)
-    if isinstance(value, dict) and value.keys() == {"label", "text"} and isinstance(value["text"], list):
-        if not isinstance(value["label"], list) or len(value["label"]) != len(value["text"]):
-            raise BadRow(f"field {field!r} must have one label for each text")
-        value = dict(zip(map(str, value["label"]), value["text"], strict=True))
-    elif isinstance(value, list) and all(isinstance(one, dict) and one.keys() == {"label", "text"} for one in value):
-        value = {str(option["label"]): option["text"] for option in value}
-    elif isinstance(value, list) and len(value) <= len(ascii_uppercase):
-        letter = re.match(r"\s*\(?([A-Za-z])(\s*$|[.):])", str(answer))
-        if letter and not all(_LABELLED.match(str(option)) for option in value):
-            value = dict(zip(ascii_uppercase if letter[1].isupper() else ascii_uppercase.lower(), value, strict=False))
-    if isinstance(value, dict):
-        return "\n".join(f"{label}. {as_lines(text, field)}" for label, text in value.items() if not is_empty(text))
-    return as_lines(value, field)

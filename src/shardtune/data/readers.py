@@ -22,6 +22,7 @@ from shardtune.data.reading import (
     HeaderScore,
     Reading,
     Rows,
+    StoredClass,
     bounded_lines,
     too_deep,
 )
@@ -154,9 +155,16 @@ def without_nulls(value: Any) -> Any:
     return value
 
 
-def arrow_rows(rows: Iterator[dict[str, Any]]) -> Rows:
+def arrow_rows(rows: Iterator[dict[str, Any]], features: Any) -> Rows:
+    """`features` are those of the datasets library, in which a ClassLabel has the names of its classes."""
+    classes = {key: feature.names for key, feature in features.items() if hasattr(feature, "int2str")}
     for number, row in enumerate(rows, 1):
-        yield f"row {number}", {key: without_nulls(value) for key, value in row.items()}
+        row = {key: without_nulls(value) for key, value in row.items()}
+        for key, names in classes.items():
+            if isinstance(index := row.get(key), int):
+                row[key] = StoredClass(index)
+                row[key].name = names[index] if 0 <= index < len(names) else None
+        yield f"row {number}", row
 
 
 def _read_parquet(binary: IO[bytes]) -> Rows:
@@ -179,9 +187,11 @@ def _read_arrow(binary: Any) -> Rows:
 
 def _batch_rows(batches: Iterable[Any], schema: Any) -> Rows:
     rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
-    if "arrow.json" in str(schema):
-        from datasets import Features
+    has_json = "arrow.json" in str(schema)
+    if not has_json and b"ClassLabel" not in (schema.metadata or {}).get(b"huggingface", b""):
+        return arrow_rows(rows, {})
+    from datasets import Features
 
-        # The datasets library stores values of mixed types as JSON text, at any depth.
-        return arrow_rows(map(Features.from_arrow_schema(schema).decode_example, rows))
-    return arrow_rows(rows)
+    features = Features.from_arrow_schema(schema)
+    # The datasets library stores values of mixed types as JSON text, at any depth.
+    return arrow_rows(map(features.decode_example, rows) if has_json else rows, features)

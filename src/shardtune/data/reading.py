@@ -28,6 +28,12 @@ class Reading:
     splits: tuple[str, ...] = ("train",)
 
 
+class StoredClass(int):
+    """The number of a class whose name is stored with its table. `name` is None for -1, which means unlabelled."""
+
+    name: str | None
+
+
 def place_name(number: int, line: int) -> str:
     return f"line {line}" if line == number else f"row {number} (line {line})"
 

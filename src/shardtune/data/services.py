@@ -3,10 +3,13 @@
 Nothing is checked here. What is not understood stays in place, and messages.py refuses it with its field.
 """
 
+import json
 from typing import Any
 
 _CALLS = ("functionCall", "function_call", "toolUse")
 _RESULTS = ("functionResponse", "function_response", "toolResult")
+# How a service is to choose among the tools, which the model is never shown.
+_TOOL_SETTINGS = {"functionCallingConfig", "function_calling_config", "retrievalConfig", "toolChoice"}
 _TEXT_TYPES = ("text", "input_text", "output_text")
 
 
@@ -35,7 +38,10 @@ def plain_row(row: dict[str, Any]) -> dict[str, Any]:
             return _without(row, "completions") | {"chosen": by_score["1"], "rejected": by_score["0"]}
     turns = row.get("messages")
     if isinstance(turns, list) and turns and len(candidates := _objects(_first(turns[-1], "candidates"))) == 2:
-        by_label = {str(one.get("preferenceLabel")): _without(one, "preferenceLabel") for one in candidates}
+        by_label = {
+            str(one.get("preferenceLabel")).lower().replace("_", "-"): _without(one, "preferenceLabel")
+            for one in candidates
+        }
         if by_label.keys() == {"preferred", "non-preferred"}:
             chosen, rejected = ({"role": "assistant"} | by_label[label] for label in ("preferred", "non-preferred"))
             return row | {"messages": turns[:-1], "chosen": chosen, "rejected": rejected}
@@ -53,6 +59,8 @@ def plain_tools(tool: Any) -> list[Any]:
     """The functions that one entry of a tool list describes."""
     if isinstance(group := _first(tool, "functionDeclarations", "function_declarations", "tools"), list):
         return [function for entry in group for function in plain_tools(entry)]
+    if isinstance(tool, dict) and tool and tool.keys() <= _TOOL_SETTINGS:
+        return []
     tool = _first(tool, "toolSpec") or tool
     if (schema := _first(tool, "input_schema", "inputSchema")) is not None:
         schema = _first(schema, "json") or schema
@@ -60,12 +68,29 @@ def plain_tools(tool: Any) -> list[Any]:
     return [tool]
 
 
+def with_roles(turns: list[Any]) -> list[Any]:
+    """Vertex's turns may lack a role. One is the model's if it follows the user or a result, and no reply follows."""
+    named: list[Any] = []
+    for index, turn in enumerate(turns):
+        if isinstance(turn, dict) and "parts" in turn and not turn.get("role"):
+            is_result = any(_first(part, *_RESULTS) for part in _objects(turn["parts"]))
+            is_asked = bool(named) and _first(named[-1], "role") in ("user", "tool", "function")
+            is_answered = any(_first(after, "role") == "model" for after in turns[index + 1 : index + 2])
+            turn = turn | {"role": "model" if is_asked and not is_answered and not is_result else "user"}
+        named.append(turn)
+    return named
+
+
 def plain_turns(turn: Any) -> list[Any]:
     """A turn whose blocks hold reasoning, calls or results: the results as turns of their own, then the rest."""
+    if (refusal := _first(turn, "refusal")) and not turn.get("content"):
+        turn = _without(turn, "refusal") | {"content": refusal}
     blocks = _first(turn, "parts", "content")
     if not isinstance(blocks, list) or (turn.get("role") == "tool" and "parts" not in turn):
         return [turn]
     content, thoughts, calls, results = [], [], [], []
+    # Encrypted reasoning cannot be trained. As a key of the turn, it is counted as unused.
+    redacted = {}
     for block in blocks:
         kind = _first(block, "type")
         if call := (block if kind == "tool_use" else _first(block, *_CALLS)):
@@ -74,12 +99,15 @@ def plain_turns(turn: Any) -> list[Any]:
             results.append(_result(result))
         elif isinstance(thought := _thought(block), str):
             thoughts.append(thought)
+        elif kind == "redacted_thinking" or _first(_first(block, "reasoningContent"), "redactedContent"):
+            redacted["redacted_thinking"] = True
+        elif kind == "refusal":
+            content.append(block.get("refusal"))
         elif _first(block, "cachePoint") is None:
             content.append(block)
     if results and not (content or thoughts or calls):
         return results
-    rest: dict[str, Any] = {"role": "user"} if "parts" in turn else {}
-    rest |= _without(turn, "parts") | {"content": content}
+    rest = _without(turn, "parts") | redacted | {"content": content}
     if calls:
         rest["tool_calls"] = [*_objects(turn.get("tool_calls")), *calls]
     if thoughts:
@@ -106,6 +134,9 @@ def _result(result: Any) -> dict[str, Any]:
     content = _first(result, "content", "response")
     if len(blocks := _objects(content)) == 1 and "json" in blocks[0]:
         content = blocks[0]["json"]
+    elif any("json" in block for block in blocks) and all(block.keys() & {"json", "text"} for block in blocks):
+        lines = (json.dumps(one["json"], ensure_ascii=False) if "json" in one else str(one["text"]) for one in blocks)
+        content = "\n".join(lines)
     elif blocks and "response" not in result:
         content = [{"type": part_type(block)} | block for block in blocks]
     return {

@@ -60,6 +60,10 @@ class Source:
         """Each row that is not blank, with its file and its place in it."""
         return self._sampled_rows(*self.sample) if self.sample else islice(self._filled_rows(), self.limit)
 
+    def every_row(self) -> Iterator[Any]:
+        """The rows whatever the limit, so that how they are read does not depend on it."""
+        return (row for _, row in self._filled_rows())
+
     def _sampled_rows(self, size: int, seed: int) -> Iterator[tuple[str, Any]]:
         """LLaMA-Factory's `num_samples`: the rows in a random order, and then random repeats if they are too few."""
         if not (total := sum(1 for _ in self._filled_rows())):
@@ -81,7 +85,8 @@ class Source:
         if isinstance(self.table, list):
             yield from ((f"{self.name} row {number}", row) for number, row in enumerate(self.table, 1))
         elif self.table is not None:
-            yield from ((f"{self.name} {place}", row) for place, row in arrow_rows(iter(self.table)))
+            rows = arrow_rows(iter(self.table), self.table.features)
+            yield from ((f"{self.name} {place}", row) for place, row in rows)
 
 
 def _is_blank(row: Any) -> bool:
