@@ -47,7 +47,7 @@ def reference_options(options: Options, is_training: bool) -> Options | None:
         return options.model_copy(update={"model": reference, "revision": None, "adapter": None})
     # The adapter has the last word on its own shape.
     kept = {name: getattr(options, name) for name in options.model_fields_set.difference(LORA_OPTIONS)}
-    return Options(**kept | {"adapter": reference})
+    return Options.model_validate(kept | {"adapter": reference})
 
 
 class Reference:
