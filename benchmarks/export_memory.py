@@ -17,11 +17,11 @@ import psutil
 import torch
 from safetensors.torch import save_file
 
+from shardtune.adapters.peft_files import CONFIG_FILE, WEIGHTS_FILE, peft_config, peft_key
+from shardtune.adapters.tuning import Tuning, adaptable
+from shardtune.base.source import ModelSource
 from shardtune.config.options import Options
 from shardtune.config.run_file import write_run_file
-from shardtune.model.adapter import CONFIG_FILE, WEIGHTS_FILE, peft_config, peft_key
-from shardtune.model.source import ModelSource
-from shardtune.model.tuning import Tuning, adaptable
 
 
 def write_run(model, folder):

@@ -12,15 +12,15 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.shapes import LLAMA_2_7B
+from benchmarks.support.shapes import LLAMA_2_7B
+from shardtune.adapters.choice import choose_tuning
+from shardtune.base.source import ModelSource
 from shardtune.config.options import Options
 from shardtune.data.packs import Packing, build_pack, filler_example
 from shardtune.kernels.allocator import tune_host_memory
 from shardtune.kernels.compiled import set_compiled
-from shardtune.model.choice import choose_tuning
-from shardtune.model.frozen import Frozen, set_matmul
-from shardtune.model.prepare import DTYPES, assemble
-from shardtune.model.source import ModelSource
+from shardtune.layers.frozen import Frozen, set_matmul
+from shardtune.model.assembly import DTYPES, assemble
 from shardtune.parallel.placement import Placement
 from shardtune.parallel.ranks import join_ranks
 

@@ -4,8 +4,8 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks.random_checkpoint import write_random_checkpoint
-from benchmarks.shapes import QWEN3_8B, write_random_rows
+from benchmarks.support.random_checkpoint import write_random_checkpoint
+from benchmarks.support.shapes import QWEN3_8B, write_random_rows
 from benchmarks.training import compare, make_job, report, run_ours, run_peer
 
 

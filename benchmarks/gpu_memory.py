@@ -14,14 +14,15 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks import simulate
+from benchmarks.checks import simulate
 from shardtune.parallel.cluster import Task
 from shardtune.parallel.devices import claim_device
 from shardtune.parallel.shard import local
 from shardtune.plan.memory import CUDA_CONTEXT_BYTES, NCCL_BYTES
-from shardtune.train.optimizer import Optimizer
-from tests.support import planning, stand_in
-from tests.support.simulation import build, first_of_ranks, take_step
+from shardtune.training.optimizer import Optimizer
+from tests.support import stand_in
+from tests.support.planner import planning
+from tests.support.planner.simulation import build, first_of_ranks, take_step
 from tests.support.stand_in.no_values import answer_for_the_device
 
 GIB = 2**30

@@ -13,13 +13,13 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.random_checkpoint import write_random_checkpoint
+from benchmarks.support.random_checkpoint import write_random_checkpoint
+from shardtune.base.source import ModelSource
 from shardtune.config.options import Options
-from shardtune.model.source import ModelSource
 from shardtune.plan.inventory import take_inventory
 from tests.support.commands import run_ranks
-from tests.support.footprint import measure_training
 from tests.support.models import write_token_rows
+from tests.support.planner.footprint import measure_training
 
 LLAMA_2_6B = {
     "model_type": "llama",
@@ -62,7 +62,7 @@ def memory(arguments):
 
 
 def load_with_shardtune(folder):
-    import shardtune.model.prepare
+    import shardtune.model.assembly
     import shardtune.plan.choose
 
     start = time.perf_counter()

@@ -13,10 +13,10 @@ from pathlib import Path
 import torch
 
 import shardtune
-from benchmarks.random_checkpoint import write_random_checkpoint
-from benchmarks.shapes import LLAMA_3_8B, write_random_rows
+from benchmarks.support.random_checkpoint import write_random_checkpoint
+from benchmarks.support.shapes import LLAMA_3_8B, write_random_rows
 from shardtune.kernels.matmul import matmul
-from shardtune.model.prepare import DTYPES
+from shardtune.model.assembly import DTYPES
 
 LAYERS, TOKENS, RANK = 4, 2048, 16
 

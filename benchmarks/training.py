@@ -70,9 +70,9 @@ def run_peer(job, settings, steps=None):
     path.write_text(json.dumps(job | {"settings": settings, "row_count": steps and steps * job["batch_size"]}))
     started = time.perf_counter()
     if "unsloth" in job:
-        python("benchmarks.unsloth_run", path, interpreter=job["unsloth"])
+        python("benchmarks.support.unsloth_run", path, interpreter=job["unsloth"])
     else:
-        python("benchmarks.peer_run", path)
+        python("benchmarks.support.peer_run", path)
     return [result | {"process_seconds": time.perf_counter() - started} for result in json.loads(path.read_text())]
 
 

@@ -6,6 +6,8 @@ import pytest
 # Tiny models gain nothing from threads, and ranks and test workers share the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+pytest_plugins = [f"tests.support.fixtures.{name}" for name in ("ollama", "option_reader", "trained_runs")]
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("two_gpus"):

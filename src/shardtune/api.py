@@ -39,9 +39,9 @@ def train(
     resolved = _read_options(options, config)
     if rows is None and not resolved.dataset:
         raise UserError("no data is given. Pass dataset= with a file, a hub name or a list of rows.")
+    from shardtune.launch.start import launch
     from shardtune.parallel.cluster import ranks_to_start
-    from shardtune.parallel.launch import launch
-    from shardtune.train.run import run_training
+    from shardtune.training.run import run_training
 
     if callback is None or ranks_to_start(resolved.nproc) == 1:
         return launch(run_training, resolved, callback, rows, eval_rows)
@@ -62,12 +62,12 @@ def load(model: str | os.PathLike[str], *, wait_seconds: float = 60, **options: 
 
     It starts the process group if there is none. `max_length` is the most tokens in one forward pass, for the plan.
     """
+    from shardtune.activity import transferring
+    from shardtune.base.source import ModelSource
     from shardtune.config.options import ModelOptions
     from shardtune.export.trained import route_save_pretrained
-    from shardtune.model.prepare import load_model
-    from shardtune.model.source import ModelSource
-    from shardtune.parallel.activity import transferring
-    from shardtune.parallel.meeting import watch_own_loop
+    from shardtune.launch.meeting import watch_own_loop
+    from shardtune.model.assembly import load_model
     from shardtune.plan.choose import plan_run
     from shardtune.plan.hardware import choose_precision
 

@@ -41,8 +41,8 @@ def train(words: list[str], flags: Settings) -> None:
     """Fine-tune a model. The same command again resumes."""
     options = _read_run(words, flags)
     with _importing():
-        from shardtune.parallel.launch import launch
-        from shardtune.train.run import run_training
+        from shardtune.launch.start import launch
+        from shardtune.training.run import run_training
 
     launch(run_training, options, fork=True)
 
@@ -52,7 +52,7 @@ def plan(words: list[str], flags: Settings) -> None:
     as_json = _take_json(flags)
     options = _read(words, flags, for_plan=True)
     with _importing():
-        from shardtune.plan.command import show_plan
+        from shardtune.commands.plan import show_plan
 
     show_plan(options, as_json)
 
@@ -62,13 +62,13 @@ def data(words: list[str], flags: Settings) -> None:
     as_json = _take_json(flags)
     options = _read_run(words, flags)
     with _importing():
-        from shardtune.data.display import show_data
+        from shardtune.commands.data import show_data
+        from shardtune.data.chat.tokenizer import read_context_length
         from shardtune.data.prepare import prepare_data
-        from shardtune.data.tokenizer import read_context_length
 
     context_length = read_context_length(options)
     if context_length is None:
-        from shardtune.model.source import ModelSource
+        from shardtune.base.source import ModelSource
 
         context_length = ModelSource(options).context_length
     show_data(prepare_data(options, context_length), as_json)
@@ -79,8 +79,8 @@ def evaluate(words: list[str], flags: Settings) -> None:
     as_json = _take_json(flags)
     options = _read_run(words, flags, of_result=True)
     with _importing():
-        from shardtune.parallel.launch import launch
-        from shardtune.train.run import run_evaluation
+        from shardtune.launch.start import launch
+        from shardtune.training.run import run_evaluation
 
     result = launch(run_evaluation, options, fork=True)
     if current_task().rank == 0:
@@ -92,7 +92,7 @@ def export(words: list[str], flags: Settings) -> None:
     """Write a run's result as one model."""
     folder, options = _run_folder(words), validate(ExportOptions, flags)
     with _importing():
-        from shardtune.export.command import export_run
+        from shardtune.commands.export import export_run
 
     export_run(folder, options)
 
@@ -101,7 +101,7 @@ def chat(words: list[str], flags: Settings) -> None:
     """Talk to a run's result."""
     folder, options = _run_folder(words), validate(ChatOptions, flags)
     with _importing():
-        from shardtune.export.chat import chat_with_run
+        from shardtune.commands.chat import chat_with_run
 
     chat_with_run(folder, options)
 
@@ -110,7 +110,7 @@ def fetch(words: list[str], flags: Settings) -> None:
     """Download a run's model and data, for a node without internet."""
     options = _read(words, flags)
     with _importing():
-        from shardtune.fetch import fetch_run
+        from shardtune.commands.fetch import fetch_run
 
     fetch_run(options)
 
@@ -120,7 +120,7 @@ def doctor(words: list[str], flags: Settings) -> None:
     if words or flags.keys() - {"nproc"}:
         raise UserError("doctor takes only --nproc.")
     with _importing():
-        from shardtune.doctor import examine_machine
+        from shardtune.commands.doctor import examine_machine
 
     examine_machine(validate(Options, flags))
 

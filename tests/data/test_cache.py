@@ -8,7 +8,8 @@ import psutil
 import pytest
 
 from shardtune.config.options import Options
-from shardtune.data import sources, store
+from shardtune.data import sources
+from shardtune.data import token_cache as store
 from shardtune.data.prepare import with_stored_tokens
 from shardtune.errors import UserError
 from tests.support.chats import chat, prepare, texts

@@ -6,9 +6,9 @@ import pytest
 from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from shardtune.data import sandbox, template
+from shardtune.data.chat import sandbox, template
 from shardtune.errors import UserError
-from tests.data.test_labels import TEMPLATES, TOOL, tool_chat, trl_template, with_template
+from tests.data.chat.test_labels import TEMPLATES, TOOL, tool_chat, trl_template, with_template
 from tests.support.chats import chat, prepare, texts
 from tests.support.models import CHAT_TEMPLATE
 

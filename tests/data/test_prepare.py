@@ -18,8 +18,8 @@ from transformers import AutoTokenizer
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
 from shardtune.config.options import Options
-from shardtune.data.tokenizer import load_tokenizer
-from shardtune.data.words import make_tokenize, splits_at_spaces
+from shardtune.data.chat.tokenizer import load_tokenizer
+from shardtune.data.chat.words import make_tokenize, splits_at_spaces
 from shardtune.errors import UserError
 from tests.support.chats import chat, prepare, save_tokenizer, texts, trained
 from tests.support.commands import run_cli, run_ranks

@@ -5,8 +5,8 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM
 
+from shardtune.base.source import ModelSource
 from shardtune.config.options import Options
-from shardtune.model.source import ModelSource
 from tests.support.commands import run_cli
 from tests.support.models import tiny_model, token_rows, write_rows
 from tests.support.reference import load_peft, mean_loss

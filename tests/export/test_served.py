@@ -10,11 +10,11 @@ import pytest
 import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationMixin
 
+from shardtune.commands.chat import chat_with_run
 from shardtune.config.export_options import ChatOptions
 from shardtune.config.run_file import FIRST_RELEASE_MEANINGS, read_run_file
 from shardtune.data.example import IGNORED
 from shardtune.data.prepare import prepare_data
-from shardtune.export.chat import chat_with_run
 from tests.support.commands import run_ranks, train
 from tests.support.models import CHAT_TEMPLATE, write_rows
 from tests.support.runs import export

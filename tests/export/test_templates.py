@@ -6,8 +6,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from shardtune.config.options import Options
-from shardtune.data.tokenizer import load_tokenizer
-from shardtune.export.prompts import Prompts
+from shardtune.data.chat.prompts import Prompts
+from shardtune.data.chat.tokenizer import load_tokenizer
 from tests.support.runs import export, peft_run
 from tests.support.servers import llama_server, needs_llama_cpp, needs_ollama
 

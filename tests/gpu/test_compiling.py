@@ -14,12 +14,12 @@ import torch
 import shardtune.kernels
 from shardtune.kernels import compiled, eight_bit
 from shardtune.kernels.activation import gated, gated_backward_
+from shardtune.kernels.attention.segments import Visibility
+from shardtune.kernels.attention.tiled import Scoring, tiled_attention
 from shardtune.kernels.decode import decode_groups
 from shardtune.kernels.loss import FrozenHeadLoss, LogitTransform
 from shardtune.kernels.norm import rms_norm
 from shardtune.kernels.rotary import rotate
-from shardtune.kernels.tiled_attention import Scoring, tiled_attention
-from shardtune.kernels.visibility import Visibility
 from tests.support.devices import DEVICE, NEEDS_GPU
 
 pytestmark = [pytest.mark.gpu, NEEDS_GPU, pytest.mark.skipif("STAND_IN_VALUES" in os.environ, reason="runs eagerly")]

@@ -57,7 +57,7 @@ def test_a_cpu_build_is_refused_beside_a_gpu_without_a_driver(tmp_path, monkeypa
 @NEEDS_STAND_IN
 @pytest.mark.two_gpus
 def test_broken_peer_to_peer_is_named_and_its_remedy_works(run, tmp_path):
-    broken = {"STAND_IN_BROKEN_P2P": "1", PATCH: "from shardtune.parallel import meeting; meeting.LINK_SECONDS = 4"}
+    broken = {"STAND_IN_BROKEN_P2P": "1", PATCH: "from shardtune.launch import meeting; meeting.LINK_SECONDS = 4"}
     result = run_cli("train", *run, "--nproc", 2, "--stall_timeout", 30, env=broken, check=False)
     assert result.returncode == 1 and result.stderr.count("NCCL_P2P_DISABLE=1") == 1
     run_cli("train", *run, "--nproc", 2, env=broken | {"NCCL_P2P_DISABLE": "1"})

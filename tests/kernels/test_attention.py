@@ -7,9 +7,9 @@ import torch
 from shardtune.data.example import Example, TokenSequence
 from shardtune.data.packs import Packing, build_pack
 from shardtune.kernels import compiled
-from shardtune.kernels.attention import attend, attention_by_sequence, flash_agrees
-from shardtune.kernels.tiled_attention import Scoring, tiled_attention
-from shardtune.kernels.visibility import Visibility
+from shardtune.kernels.attention.routes import attend, attention_by_sequence, flash_agrees
+from shardtune.kernels.attention.segments import Visibility
+from shardtune.kernels.attention.tiled import Scoring, tiled_attention
 from tests.support.devices import DEVICE
 
 pytestmark = pytest.mark.gpu
@@ -108,7 +108,7 @@ def test_the_check_of_flash_attention_compiles_nothing_and_passes_a_lack_of_memo
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
     monkeypatch.setattr(compiled, "_enabled", True)
-    monkeypatch.setattr("shardtune.kernels.attention.flash_attention", run_out)
+    monkeypatch.setattr("shardtune.kernels.attention.routes.flash_attention", run_out)
     with pytest.raises(torch.OutOfMemoryError):
         flash_agrees(DEVICE, torch.bfloat16, 3, 1, 24)
     assert compiled._enabled

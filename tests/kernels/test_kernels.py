@@ -14,7 +14,7 @@ from shardtune.kernels.low_rank import LowRank
 from shardtune.kernels.matmul import linear
 from shardtune.kernels.norm import rms_norm
 from shardtune.kernels.projection import project
-from shardtune.model.frozen import Stacked
+from shardtune.layers.frozen import Stacked
 from shardtune.quant.weight import FrozenWeight, WeightFormat
 from tests.support.devices import DEVICE
 

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from benchmarks.random_checkpoint import write_random_checkpoint
+from benchmarks.support.random_checkpoint import write_random_checkpoint
 from tests.support.commands import flags, read_metrics, run_cli, run_ranks
 from tests.support.models import write_token_rows
-from tests.support.planning import LLAMA_2_7B, LLAMA_8B, QWEN3_30B_A3B, QWEN_72B_INT4, plan_for
+from tests.support.planner.planning import LLAMA_2_7B, LLAMA_8B, QWEN3_30B_A3B, QWEN_72B_INT4, plan_for
 
 SHALLOW = {"num_hidden_layers": 3, "vocab_size": 16384}
 NF4, SHARDED = {"quantization": "nf4"}, {"gpus": 2, "layout": "shard"}
@@ -30,7 +30,7 @@ SIMULATED = {
 
 
 def planned_and_simulated(folder, config, options):
-    from tests.support.simulation import simulate
+    from tests.support.planner.simulation import simulate
 
     roomy = {"gpu_memory": "500GiB", "host_memory": "500GiB", "compile": True, "batch_size": 1, "save_strategy": "no"}
     plan = plan_for(folder, config | SHALLOW, **roomy | options)
@@ -61,5 +61,5 @@ def test_the_plan_covers_a_real_run(options, small_model, tmp_path):
     on_cpu = {"CUDA_VISIBLE_DEVICES": ""}
     planned = json.loads(run_cli("plan", *arguments, "--json", env=on_cpu).stdout)["device_bytes"]
     run_cli("train", *arguments, env=on_cpu)
-    # Libraries, which differ between machines, are most of so small a run. benchmarks/plan_accuracy.py has larger ones.
+    # Libraries, which differ between machines, are most of so small a run. benchmarks/checks/plan_accuracy.py has larger ones.
     assert 0.9 <= planned / read_metrics(tmp_path / "out")[-1]["peak_memory_bytes"] <= 1.3

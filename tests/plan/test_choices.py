@@ -5,14 +5,14 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from shardtune.commands.plan import make_plan
 from shardtune.config.options import Options
 from shardtune.errors import UserError
 from shardtune.plan import hardware
-from shardtune.plan.command import make_plan
 from shardtune.plan.gpus import find_gpu
 from tests.support.commands import flags, run_cli
 from tests.support.models import tiny_model, write_rows, write_token_rows
-from tests.support.planning import LLAMA_2_7B, LLAMA_8B, LLAMA_70B, QWEN3_30B_A3B, plan_for, write_config
+from tests.support.planner.planning import LLAMA_2_7B, LLAMA_8B, LLAMA_70B, QWEN3_30B_A3B, plan_for, write_config
 
 GIB = 2**30
 ONE_4090 = {"gpu_type": "4090", "host_memory": "32GiB"}

@@ -39,11 +39,11 @@ PLACEMENTS = {
 
 
 def train_with_each(options, placements):
+    from shardtune.base.source import ModelSource
     from shardtune.data.prepare import prepare_data
     from shardtune.data.steps import Steps
-    from shardtune.model.source import ModelSource
     from shardtune.parallel.ranks import join_ranks
-    from shardtune.train.engine import Engine
+    from shardtune.training.step import Engine
 
     ranks, source = join_ranks(), ModelSource(options)
     data = prepare_data(options, source.context_length)
@@ -64,7 +64,7 @@ def train_with_each(options, placements):
 
 def test_the_cases_set_every_field():
     used = {name for cases in PLACEMENTS.values() for fields in cases for name in fields}
-    # tests/train/test_compiled.py has the first, and the second takes no part in a step.
+    # tests/training/test_compiled.py has the first, and the second takes no part in a step.
     assert used | {"compile", "stage_checkpoints"} == {field.name for field in dataclasses.fields(Placement)}
 
 

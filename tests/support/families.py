@@ -12,7 +12,7 @@ from transformers import (
     PreTrainedConfig,
 )
 
-from shardtune.model.checkpoint_skeleton import auto_class
+from shardtune.base.skeleton import auto_class
 from tests.support.models import byte_tokenizer, randomize
 
 MOST_PARAMETERS = 5_000_000

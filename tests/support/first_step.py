@@ -8,15 +8,15 @@ import torch
 from peft import PeftModel
 from transformers import AutoConfig, AutoTokenizer
 
+from shardtune.base.skeleton import auto_class
+from shardtune.base.source import ModelSource
 from shardtune.config.options import Options
 from shardtune.data.prepare import prepare_data
 from shardtune.data.steps import Steps
-from shardtune.model.checkpoint_skeleton import auto_class
-from shardtune.model.source import ModelSource
 from shardtune.parallel.placement import Placement
 from shardtune.parallel.ranks import join_ranks
 from shardtune.parallel.shard import local, local_rows
-from shardtune.train.engine import Engine
+from shardtune.training.step import Engine
 from tests.support.models import token_rows
 from tests.support.reference import log_probability
 

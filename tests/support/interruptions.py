@@ -1,4 +1,4 @@
-"""Watch a running command, and kill it at random moments. Shared by the tests and `benchmarks/kill_and_resume.py`."""
+"""Watch a running command, and kill it at random moments. Shared by the tests and `benchmarks/checks/kill_and_resume.py`."""
 
 import contextlib
 import random
@@ -7,7 +7,7 @@ import time
 import psutil
 
 from shardtune.config.options import Options
-from shardtune.train.files import SCRATCH
+from shardtune.files import SCRATCH
 from tests.support.commands import flags, read_metrics, run_cli, start_cli
 
 

@@ -2,10 +2,10 @@
 
 import torch
 
+from shardtune.commands.export import export_run
 from shardtune.config.export_options import ExportOptions
 from shardtune.config.options import Options
 from shardtune.config.run_file import write_run_file
-from shardtune.export.command import export_run
 from tests.support.reference import write_adapter
 
 IDS = torch.arange(3, 259, 7)[None]

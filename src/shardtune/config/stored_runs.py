@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from shardtune.config.adapters import adapter_folder
+from shardtune.config.adapter_folder import adapter_folder
 from shardtune.config.resolve import LORA_OPTIONS
 from shardtune.config.run_file import LEDGER, RUN_FILE, read_run_settings
 from shardtune.config.settings import Setting, Settings

@@ -15,13 +15,8 @@ import numpy as np
 
 from shardtune.config.options import Options
 from shardtune.console import notice
-from shardtune.data.build import Builder
-from shardtune.data.columns import named_columns
-from shardtune.data.encode import Encoder
-from shardtune.data.readers import BINARY_KINDS, file_kind
-from shardtune.data.sources import Source, find_source, rows_source
-from shardtune.data.store import Examples, hash_file, open_store, stored_entries
-from shardtune.data.tokenizer import (
+from shardtune.data.chat.encode import Encoder
+from shardtune.data.chat.tokenizer import (
     TOKENIZER_FILES,
     as_trained,
     load_tokenizer,
@@ -30,6 +25,11 @@ from shardtune.data.tokenizer import (
     template_text,
     tokenizer_folder,
 )
+from shardtune.data.reading.readers import BINARY_KINDS, file_kind
+from shardtune.data.rows.columns import named_columns
+from shardtune.data.sources import Source, find_source, rows_source
+from shardtune.data.token_cache import Examples, hash_file, open_store, stored_entries
+from shardtune.data.tokenizing import Builder
 from shardtune.errors import UserError
 
 if TYPE_CHECKING:
@@ -241,7 +241,7 @@ def _settings(options: Options, folder: Path, stops_folder: Path, limit: int, no
     files = {path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}
     files |= set(stops_folder.glob("generation_config.json"))
     files_by_name = sorted((path.name, hash_file(path)) for path in files)
-    code = [hash_file(path) for path in sorted([*package.glob("*.py"), *package.glob("templates/*")])]
+    code = [hash_file(path) for path in sorted([*package.rglob("*.py"), *package.rglob("*.jinja")])]
     template = options.chat_template and template_text(options.chat_template)
     shaping = {name: getattr(options, name) for name in sorted(_SHAPING_OPTIONS)}
     own = (path for path in files if path.suffix == ".jinja" or path.name in _TEMPLATE_HOLDERS)

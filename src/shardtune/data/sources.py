@@ -17,12 +17,12 @@ import numpy as np
 import xxhash
 
 from shardtune.config.options import Options
-from shardtune.data.columns import Layout, named_columns
-from shardtune.data.folders import folder_files, glob_files, pick_split
-from shardtune.data.readers import arrow_rows, file_kind, read_file
-from shardtune.data.reading import Reading
-from shardtune.data.store import hash_file
-from shardtune.data.tokenizer import tokenizer_folder
+from shardtune.data.chat.tokenizer import tokenizer_folder
+from shardtune.data.reading.folders import folder_files, glob_files, pick_split
+from shardtune.data.reading.limits import Reading
+from shardtune.data.reading.readers import arrow_rows, file_kind, read_file
+from shardtune.data.rows.columns import Layout, named_columns
+from shardtune.data.token_cache import hash_file
 from shardtune.errors import UserError
 
 _REGISTRY = "dataset_info.json"

@@ -8,7 +8,7 @@ from functools import lru_cache
 import numpy as np
 
 from shardtune.config.options import Options
-from shardtune.data.store import Examples
+from shardtune.data.token_cache import Examples
 from shardtune.errors import UserError
 
 # Under `batch_tokens`, the length of a run is known only by laying out each of its epochs.

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+from shardtune.base.source import ModelSource
 from shardtune.config.export_options import ExportOptions
 from shardtune.config.options import DataOptions, Options
 from shardtune.console import notice
 from shardtune.data.example import TokenSequence
 from shardtune.data.prepare import prepare_data
 from shardtune.errors import RunError, UserError
-from shardtune.export.result import whole_model_options
-from shardtune.model.source import ModelSource
-from shardtune.parallel.launch import launch
-from shardtune.train.run import run_evaluation
+from shardtune.launch.start import launch
+from shardtune.runs.result import whole_model_options
+from shardtune.training.run import run_evaluation
 
 # By how much the loss may rise: in a copy of the run's model, and in one that was asked to differ from it.
 _ROUNDING_LIMIT, _LOSSY_LIMIT = 0.1, 1.0

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shardtune.base.matrices import Matrix
+from shardtune.base.source import ModelSource
 from shardtune.console import notice
 from shardtune.errors import UserError
 from shardtune.export.rounding import rounded_codes, seeded
 from shardtune.export.writer import Elements, ModelWriter, row_ranges
-from shardtune.model.matrices import Matrix
-from shardtune.model.source import ModelSource
 from shardtune.quant.bitstream import pack_stream
 
 _GROUP_SIZES = (128, 64, 32)

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardtune.adapters.peft_files import peft_key, vocabulary_paths
+from shardtune.adapters.tuning import PREFIX, Tuning
+from shardtune.base.matrices import Matrix
+from shardtune.base.source import ModelSource
+from shardtune.checkpoints.manifest import read_checkpoint_weights
 from shardtune.errors import UserError
 from shardtune.export.writer import row_ranges
-from shardtune.model.adapter import peft_key, vocabulary_paths
-from shardtune.model.experts import has_swapped_factors
-from shardtune.model.matrices import Matrix
-from shardtune.model.saved_state import read_checkpoint_weights
-from shardtune.model.source import ModelSource
-from shardtune.model.tuning import PREFIX, Tuning
-from shardtune.model.weights import logical_name, stored_rows
+from shardtune.layers.experts import has_swapped_factors
+from shardtune.model.load import logical_name, stored_rows
 
 
 @dataclass(frozen=True)

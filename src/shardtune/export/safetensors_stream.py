@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from shardtune.model.checkpoint_files import SAFETENSORS_DTYPES
+from shardtune.base.weight_files import SAFETENSORS_DTYPES
 
 _DTYPE_NAMES = {dtype: name for name, dtype in SAFETENSORS_DTYPES.items()}
 # Kept free at the start of a file for the header, which is known last.

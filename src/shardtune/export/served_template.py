@@ -4,9 +4,9 @@ from copy import copy
 
 from transformers import PreTrainedTokenizerBase
 
-from shardtune.data.messages import to_json
-from shardtune.data.template import ASKED, PROBE, REPLY, USER, probe_calls
-from shardtune.export.prompts import Prompts
+from shardtune.data.chat.prompts import Prompts
+from shardtune.data.chat.template import ASKED, PROBE, REPLY, USER, probe_calls
+from shardtune.data.rows.messages import to_json
 
 # Each step rewrites `messages` as `Dialect` does, in Jinja that llama.cpp runs too.
 _DEFAULT_SYSTEM = """\

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
-from shardtune.data.tokenizer import leading_ids
-from shardtune.model.checkpoint_hub import read_json_object
-from shardtune.model.source import ModelSource
+from shardtune.base.hub import read_json_object
+from shardtune.base.source import ModelSource
+from shardtune.data.chat.tokenizer import leading_ids
 
 # Transformers 5 writes only tokenizer.json. Slow tokenizers and llama.cpp's converter read these.
 VOCABULARY_FILES = ("*.model", "vocab.json", "vocab.txt", "merges.txt")

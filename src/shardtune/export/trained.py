@@ -12,11 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from shardtune.errors import UserError
-from shardtune.export.destination import scratch_folder, sync_files
-from shardtune.export.tokenizer_files import VOCABULARY_FILES, save_tokenizer
-from shardtune.export.writer import save_full_model, write_generation_config
-from shardtune.model.adapter import (
+from shardtune.adapters.peft_files import (
     CONFIG_FILE,
     PRIVATE_SETTINGS,
     WEIGHTS_FILE,
@@ -25,7 +21,11 @@ from shardtune.model.adapter import (
     peft_tensors,
     vocabulary_paths,
 )
-from shardtune.model.prepare import Prepared
+from shardtune.errors import UserError
+from shardtune.export.destination import scratch_folder, sync_files
+from shardtune.export.tokenizer_files import VOCABULARY_FILES, save_tokenizer
+from shardtune.export.writer import save_full_model, write_generation_config
+from shardtune.model.assembly import Prepared
 from shardtune.parallel.shard import gathered, reshard
 
 _ADAPTER_FILES = (CONFIG_FILE, WEIGHTS_FILE, "adapter_model.bin")

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
+from shardtune.base.source import SIDE_FILES, ModelSource
 from shardtune.export.rounding import rounded
 from shardtune.export.safetensors_stream import SafetensorsStream
-from shardtune.model.source import SIDE_FILES, ModelSource
 from shardtune.quant.lazy import LazyMatrix
 
 # Elements handled at once: little memory, and few enough calls that Python's share of the time is small.

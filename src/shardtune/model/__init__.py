@@ -1,1 +1,1 @@
-"""Reading a checkpoint in slices, and building the model that trains on it."""
+"""Assembling the model that trains: build it, swap in our layers, shard it and load it."""

@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 
-from shardtune.model.experts import ExpertProjection, hiding, use_projections
-from shardtune.model.frozen import Frozen, meta_parameter
-from shardtune.model.fused import fuse_modules
-from shardtune.model.linear import FrozenLinear, TrainedLinear
-from shardtune.model.matrices import Matrix, find_matrices
-from shardtune.model.source import ModelSource
-from shardtune.model.tuning import Tuning, adaptable, is_plain_linear, module_path
-from shardtune.model.vocabulary import Embedding, Head, cut_into_slabs
+from shardtune.adapters.tuning import Tuning, adaptable, is_plain_linear, module_path
+from shardtune.base.matrices import Matrix, find_matrices
+from shardtune.base.source import ModelSource
+from shardtune.layers.experts import ExpertProjection, hiding, use_projections
+from shardtune.layers.frozen import Frozen, meta_parameter
+from shardtune.layers.fused import fuse_modules
+from shardtune.layers.linear import FrozenLinear, TrainedLinear
+from shardtune.layers.vocabulary import Embedding, Head, cut_into_slabs
 from shardtune.quant.weight import WeightFormat
 
 Formats = Callable[[Matrix], WeightFormat]

@@ -9,11 +9,11 @@ from transformers import PreTrainedModel
 
 from shardtune.data.packs import Pack, Packing
 from shardtune.errors import UserError
+from shardtune.kernels.attention.segments import Visibility, upload
 from shardtune.kernels.loss import LogitTransform
-from shardtune.kernels.visibility import Visibility, upload
-from shardtune.model.attention import attend_within_packs
-from shardtune.model.fused import GatedMLP
-from shardtune.model.layers import decoder_layers
+from shardtune.layers.attention import attend_within_packs
+from shardtune.layers.fused import GatedMLP
+from shardtune.model.decoder import decoder_layers
 
 # Small enough that a cap leaves the first unchanged, and large enough that it flattens the last.
 _PROBE_LOGITS = (2.0**-20, -3.0, 40.0, -500.0, 2.0**40)

@@ -1,1 +1,1 @@
-"""Starting ranks and spreading a model over them."""
+"""The ranks, their devices, and spreading a model over them with FSDP2."""

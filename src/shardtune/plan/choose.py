@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
+from shardtune.base.source import ModelSource
 from shardtune.config.options import Options
 from shardtune.data.prepare import Data
 from shardtune.errors import UserError
-from shardtune.model.source import ModelSource
 from shardtune.parallel.placement import Placement
 from shardtune.parallel.ranks import Ranks
 from shardtune.plan.inventory import take_inventory

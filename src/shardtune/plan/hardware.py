@@ -12,9 +12,9 @@ import psutil
 import torch
 from transformers import PreTrainedConfig
 
+from shardtune.base.families import overflows_fp16
 from shardtune.config.options import Options
 from shardtune.kernels.allocator import resident_bytes
-from shardtune.model.families import overflows_fp16
 
 # For each version of cgroups: where it is mounted, its limits, its usage, and the file cache, which can be dropped.
 _CGROUP_V1 = ("memory", ("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_")

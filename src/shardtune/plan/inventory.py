@@ -7,17 +7,17 @@ from typing import NamedTuple
 
 from torch import nn
 
+from shardtune.adapters.choice import choose_tuning
+from shardtune.adapters.peft_files import vocabulary_paths
+from shardtune.adapters.tuning import Tuning
+from shardtune.base.source import ModelSource
 from shardtune.config.options import Options
 from shardtune.data.prepare import Data
-from shardtune.model.adapter import vocabulary_paths
+from shardtune.layers.frozen import Frozen
+from shardtune.layers.vocabulary import Slab
+from shardtune.model.assembly import DTYPES
 from shardtune.model.build import build_model, count_parameters
-from shardtune.model.choice import choose_tuning
-from shardtune.model.frozen import Frozen
-from shardtune.model.layers import decoder_layers
-from shardtune.model.prepare import DTYPES
-from shardtune.model.source import ModelSource
-from shardtune.model.tuning import Tuning
-from shardtune.model.vocabulary import Slab
+from shardtune.model.decoder import decoder_layers
 from shardtune.parallel.placement import SMALLEST_SHARDED
 from shardtune.parallel.shard import shared_parameters
 from shardtune.plan.shapes import HeadShape, LayerShape, head_shape, layer_shape

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from shardtune.base.families import has_dropout, packing_for
+from shardtune.base.source import ModelSource
 from shardtune.config.options import Options
 from shardtune.data.prepare import Data
-from shardtune.model.families import has_dropout, packing_for
-from shardtune.model.source import ModelSource
 from shardtune.plan.inventory import Inventory
 from shardtune.plan.machine import Machine
 from shardtune.plan.memory import Estimator

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from shardtune.model.source import ModelSource
+from shardtune.base.source import ModelSource
 from shardtune.plan.hardware import gpu_precision
 from shardtune.plan.inventory import take_inventory
 from shardtune.plan.planner import Planner

@@ -7,10 +7,10 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from shardtune.kernels.attention import flash_takes
-from shardtune.model.frozen import Frozen
-from shardtune.model.fused import GatedMLP, RMSNorm
-from shardtune.model.linear import FrozenLinear, Projection
+from shardtune.kernels.attention.routes import flash_takes
+from shardtune.layers.frozen import Frozen
+from shardtune.layers.fused import GatedMLP, RMSNorm
+from shardtune.layers.linear import FrozenLinear, Projection
 
 _MIXING = re.compile("attn|attention|mixer|mamba|conv|temporal")
 # These are written as several operations, each of which saves its input. So is the gate of gpt-oss's experts.

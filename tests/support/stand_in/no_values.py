@@ -5,9 +5,9 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from shardtune.kernels import attention
+from shardtune.kernels.attention import routes as attention
 from shardtune.kernels.loss import LogitTransform
-from shardtune.model import experts
+from shardtune.layers import experts
 
 _SMALL_BYTES = 2**18
 

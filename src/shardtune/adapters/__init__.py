@@ -1,0 +1,1 @@
+"""LoRA: the adapter, which modules get one, and PEFT's files."""

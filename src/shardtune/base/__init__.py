@@ -1,0 +1,1 @@
+"""The pretrained model: its config, its files, its tensors' names and its family."""

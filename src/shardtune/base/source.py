@@ -1,0 +1,228 @@
+"""The base model as its config describes it. No weight is read until `open`."""
+
+import functools
+import json
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedModel
+
+from shardtune.adapters.tuning import Adapter
+from shardtune.base import qwen1
+from shardtune.base.hub import ModelFiles
+from shardtune.base.matrices import Matrix
+from shardtune.base.pretrained import Checkpoint
+from shardtune.base.skeleton import auto_class, build_remote_skeleton, build_skeleton
+from shardtune.base.weight_files import open_tensors
+from shardtune.config.options import Options
+from shardtune.console import notice
+from shardtune.errors import UserError
+from shardtune.locks import watching_hub_locks
+from shardtune.quant.importers import Importer, choose_importer
+from shardtune.quant.importers.bitsandbytes import BitsAndBytes
+from shardtune.quant.lazy import Stored
+from shardtune.quant.quantize import quantized_format
+from shardtune.quant.weight import WeightFormat
+
+# Small files that a saved model takes over from its base.
+SIDE_FILES = (
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+)
+
+
+class ModelSource:
+    def __init__(self, options: Options) -> None:
+        if not options.model:
+            raise UserError("No model was given. Name a hub model or a local folder with --model.")
+        self.name = options.model
+        self._options = options
+        self._checkpoint: Checkpoint | None = None
+        with self._naming_the_model():
+            self.files = ModelFiles(options.model, options.revision)
+            self.revision = self.files.revision
+            stored_config = self.files.read_json("config.json") or {}
+            self.importer = self._choose_importer(stored_config)
+            self.is_qwen1 = stored_config.get("model_type") == "qwen"
+            self.config = self._build_config(stored_config)
+        text_config = self.config.get_text_config()
+        self.dtype: torch.dtype = self.config.dtype or text_config.dtype or torch.float32
+        lengths = (getattr(text_config, key, None) for key in ("max_position_embeddings", "max_seq_len", "seq_length"))
+        self.context_length: int | None = next((length for length in lengths if length and length > 0), None)
+        self._check_options()
+        if options.trust_remote_code and not self.has_remote_code:
+            _explain_own_code(self.name, stored_config["model_type"])
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether the checkpoint is stored quantized."""
+        return self.importer is not None
+
+    @property
+    def _has_plain_experts(self) -> bool:
+        """bitsandbytes quantizes only linear layers, which experts no longer are since Transformers 5."""
+        major = str(self.plain_config.get("transformers_version")).partition(".")[0]
+        return isinstance(self.importer, BitsAndBytes) and major.isdigit() and int(major) >= 5
+
+    def skeleton(self, dtype: torch.dtype | None = None) -> PreTrainedModel:
+        """A fresh model on the meta device. Its non-persistent buffers are real, and computed for `dtype`."""
+        with self._naming_the_model():
+            try:
+                if self.has_remote_code:
+                    return build_remote_skeleton(self.config, dtype or self.dtype, self.revision)
+                return build_skeleton(self.config, dtype or self.dtype)
+            except (
+                ValueError,
+                TypeError,
+                KeyError,
+                ImportError,
+                AssertionError,
+                ArithmeticError,
+                RuntimeError,
+            ) as error:
+                raise UserError(f"Transformers cannot build it from config.json ({error})") from error
+
+    def expected_format(self, matrix: Matrix) -> WeightFormat:
+        plain = WeightFormat(matrix.columns, self.dtype)
+        if not matrix.is_quantizable:
+            return plain
+        if self.importer and matrix.experts and self._has_plain_experts:
+            return plain
+        if self.importer:
+            return (
+                self.importer.expected_format(matrix.name.removesuffix(".weight"), matrix.columns, self.dtype) or plain
+            )
+        kind = self._options.quantization
+        return plain if kind == "none" else quantized_format(kind, matrix.columns, self.dtype)
+
+    def download(self) -> Path:
+        with watching_hub_locks(self._options.stall_timeout), self._naming_the_model():
+            self.weight_files()
+            for filename in SIDE_FILES:
+                self.files.find(filename)
+        if self.has_remote_code:
+            self.skeleton()
+        return self.files.folder
+
+    def open(self) -> Checkpoint:
+        if self._checkpoint is None:
+            skeleton = self.skeleton()
+            with self._naming_the_model():
+                tensors = {key: tensor for path in self.weight_files() for key, tensor in open_tensors(path).items()}
+                stored: dict[str, Stored] = self.importer.gather(tensors) if self.importer else dict(tensors)
+                if self.is_qwen1:
+                    stored = qwen1.qwen2_tensors(stored)
+                quantization = "none" if self.importer else self._options.quantization
+                self._checkpoint = Checkpoint(skeleton, stored, quantization)
+            self._mention_unused(self._checkpoint)
+        return self._checkpoint
+
+    def module_names(self, names: list[str]) -> list[str]:
+        """The skeleton's names for modules that the user names as in the checkpoint."""
+        return qwen1.qwen2_modules(names) if self.is_qwen1 else names
+
+    def adapter_to_original(self, tensors: dict[str, torch.Tensor], config: dict[str, Any]) -> Adapter:
+        """An adapter of the skeleton, under the names of the user's own checkpoint."""
+        if not self.is_qwen1:
+            return tensors, config
+        return qwen1.adapter_to_original(tensors, config, lambda name: self.open().tensor(name))
+
+    def adapter_from_original(self, tensors: dict[str, torch.Tensor], config: dict[str, Any]) -> Adapter:
+        return qwen1.adapter_from_original(tensors, config) if self.is_qwen1 else (tensors, config)
+
+    def _mention_unused(self, checkpoint: Checkpoint) -> None:
+        expected = checkpoint.skeleton._keys_to_ignore_on_load_unexpected or ()
+        unused = [key for key in checkpoint.unused if not any(re.search(pattern, key) for pattern in expected)]
+        if unused and self.config.get_text_config() is self.config:
+            notice(
+                f"{self.name} holds {len(unused)} tensors that its config.json has no place for, such as {unused[0]}."
+            )
+
+    @contextmanager
+    def _naming_the_model(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            raise type(error)(f"model {self.name}: {error}.") from error.__cause__
+
+    def _choose_importer(self, stored_config: dict[str, Any]) -> Importer | None:
+        holders = (stored_config, stored_config.get("text_config") or {})
+        settings = (holder.get(key) for holder in holders for key in ("quantization_config", "compression_config"))
+        config: Any = next(filter(None, settings), {})
+        if not isinstance(config, dict):
+            raise UserError("quantization_config in config.json is not a JSON object")
+        if config.get("quant_method", "gptq") == "gptq" and (separate := self.files.read_json("quantize_config.json")):
+            config = {"quant_method": "gptq"} | separate | config
+        return choose_importer(config) if config else None
+
+    def _build_config(self, stored_config: dict[str, Any]) -> PreTrainedConfig:
+        model_type = stored_config.get("model_type")
+        self.has_remote_code = not self.is_qwen1 and str(model_type) not in CONFIG_MAPPING
+        if self.has_remote_code and "AutoModelForCausalLM" not in (stored_config.get("auto_map") or {}):
+            raise UserError(f"this Transformers does not know the model_type {model_type!r}. A newer one may")
+        if self.has_remote_code and not self._options.trust_remote_code:
+            raise UserError("it needs the Python code in its repository. Read that code, then pass --trust_remote_code")
+        try:
+            # What a saved 16-bit copy of this model has in its config.json.
+            self.plain_config = _without_quantization(
+                qwen1.qwen2_config(stored_config) if self.is_qwen1 else stored_config
+            )
+            if self.has_remote_code:
+                config = AutoConfig.from_pretrained(self.name, revision=self.revision, trust_remote_code=True)
+                vars(config).pop("quantization_config", None)
+                return config
+            self.plain_config.pop("auto_map", None)
+            with tempfile.TemporaryDirectory() as folder:
+                (Path(folder) / "config.json").write_text(json.dumps(self.plain_config))
+                config = AutoConfig.from_pretrained(folder)
+        except UserError:
+            raise
+        except Exception as error:  # Each family validates its config with errors of its own.
+            raise UserError(f"config.json is not valid ({type(error).__name__}: {error})") from None
+        config.name_or_path = self.name
+        auto_class(config)
+        return config
+
+    def _check_options(self) -> None:
+        kind = self._options.quantization
+        if self.importer and kind not in ("none", self.importer.name):
+            raise UserError(
+                f"--quantization {kind} contradicts {self.name}, which is already quantized as {self.importer.name}. "
+                "Leave the option out to use it as stored, or name the model's 16-bit checkpoint."
+            )
+        if self._options.tune == "full" and (self.importer or kind != "none"):
+            cause = (
+                f"{self.name} is quantized as {self.importer.name}" if self.importer else f"--quantization is {kind}"
+            )
+            raise UserError(f"--tune full needs floating-point weights, and {cause}. Use --tune lora or a 16-bit base.")
+
+    def weight_files(self) -> list[Path]:
+        if not self.importer or self.importer.name != "GPTQ":
+            return self.files.weights()
+        settings = self.importer.config
+        stem = settings.get("model_file_base_name") or f"gptq_model-{settings['bits']}bit-{settings.get('group_size')}g"
+        return self.files.weights((f"{Path(stem).name}.safetensors", f"{Path(stem).name}.bin"))
+
+
+@functools.cache
+def _explain_own_code(name: str, model_type: str) -> None:
+    """Cached, since a command describes its model several times."""
+    notice(
+        f"trust_remote_code has no effect on the layers of {name}: its model_type {model_type} is built into "
+        "Transformers, whose code is run instead of any in the repository. It still applies to the tokenizer."
+    )
+
+
+def _without_quantization(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_quantization(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in ("quantization_config", "compression_config")
+    }

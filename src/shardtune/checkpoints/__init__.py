@@ -1,0 +1,1 @@
+"""The format of a training checkpoint, and writing and reading one."""

@@ -1,0 +1,1 @@
+"""Rows to conversations: which column plays which part."""

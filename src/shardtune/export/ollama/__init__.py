@@ -1,0 +1,1 @@
+"""A Modelfile whose template gives Ollama the trained prompts."""

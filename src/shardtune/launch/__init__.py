@@ -1,0 +1,1 @@
+"""Starting the ranks, and watching that none of them stalls."""

@@ -1,0 +1,1 @@
+"""Our modules, which take the place of Transformers' own."""

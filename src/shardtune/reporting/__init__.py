@@ -1,0 +1,1 @@
+"""What a run shows: the progress bar, trackers, the plot and the model card."""

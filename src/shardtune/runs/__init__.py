@@ -1,0 +1,1 @@
+"""A run's folder: its identity, its metrics, when it checkpoints, and how it resumes."""

@@ -1,1 +1,0 @@
-"""The loop, its objectives, checkpoints and reports."""

@@ -1,0 +1,1 @@
+"""The run, its loop, one step, and the objectives."""
