@@ -1,4 +1,4 @@
-"""A bf16 checkpoint of any config.json with random weights: python benchmarks/support/random_checkpoint.py CONFIG FOLDER
+"""Random bf16 weights for any config.json: python benchmarks/support/random_checkpoint.py CONFIG FOLDER
 
 Every matrix repeats one random block, so writing is as fast as the disk. The tokenizer knows single bytes.
 """

@@ -2,7 +2,6 @@
 
 import gc
 import io
-import json
 import os
 import signal
 import sys
@@ -19,9 +18,8 @@ from shardtune.config.help import describe_flags
 from shardtune.config.options import RUN_GROUPS, Options
 from shardtune.config.settings import Settings, as_bool, parse_flags, suggestion
 from shardtune.config.validate import switches_of, validate
-from shardtune.console import printable
 from shardtune.errors import UserError
-from shardtune.parallel.cluster import adopt_slurm_step, count_ranks, current_task, report_failure
+from shardtune.parallel.cluster import adopt_slurm_step, count_ranks, report_failure
 from shardtune.parallel.restart import allow_restart, read_once
 from shardtune.version import VERSION
 
@@ -41,10 +39,9 @@ def train(words: list[str], flags: Settings) -> None:
     """Fine-tune a model. The same command again resumes."""
     options = _read_run(words, flags)
     with _importing():
-        from shardtune.launch.start import launch
-        from shardtune.training.run import run_training
+        from shardtune.commands.train import train_model
 
-    launch(run_training, options, fork=True)
+    train_model(options)
 
 
 def plan(words: list[str], flags: Settings) -> None:
@@ -62,16 +59,9 @@ def data(words: list[str], flags: Settings) -> None:
     as_json = _take_json(flags)
     options = _read_run(words, flags)
     with _importing():
-        from shardtune.commands.data import show_data
-        from shardtune.data.chat.tokenizer import read_context_length
-        from shardtune.data.prepare import prepare_data
+        from shardtune.commands.data import show_examples
 
-    context_length = read_context_length(options)
-    if context_length is None:
-        from shardtune.base.source import ModelSource
-
-        context_length = ModelSource(options).context_length
-    show_data(prepare_data(options, context_length), as_json)
+    show_examples(options, as_json)
 
 
 def evaluate(words: list[str], flags: Settings) -> None:
@@ -79,13 +69,9 @@ def evaluate(words: list[str], flags: Settings) -> None:
     as_json = _take_json(flags)
     options = _read_run(words, flags, of_result=True)
     with _importing():
-        from shardtune.launch.start import launch
-        from shardtune.training.run import run_evaluation
+        from shardtune.commands.evaluate import show_evaluation
 
-    result = launch(run_evaluation, options, fork=True)
-    if current_task().rank == 0:
-        lines = (printable(f"{name}: {value}") for name, value in result.items())
-        print(json.dumps(result) if as_json else "\n".join(lines))
+    show_evaluation(options, as_json)
 
 
 def export(words: list[str], flags: Settings) -> None:

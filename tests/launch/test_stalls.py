@@ -211,7 +211,10 @@ def test_sigterms_grace_ends_a_run_with_frozen_ranks(tmp_path, options, frozen):
 
 @pytest.mark.parametrize("nproc", [1, 2])
 def test_a_second_ctrl_c_does_not_wait_for_the_checkpoint(tmp_path, options, nproc):
-    never_saves = "import time\nfrom shardtune.runs import checkpoint_store as store\nstore.write_checkpoint = lambda *_: time.sleep(3600)"
+    never_saves = (
+        "import time\nfrom shardtune.runs import checkpoint_store\n"
+        "checkpoint_store.write_checkpoint = lambda *_: time.sleep(3600)"
+    )
     changes = {"stall_timeout": 300, "nproc": nproc}
     command, processes = start_and_wait_for_steps(tmp_path, options | LONG | changes, {PATCH: never_saves})
     for _ in range(2):

@@ -61,5 +61,6 @@ def test_the_plan_covers_a_real_run(options, small_model, tmp_path):
     on_cpu = {"CUDA_VISIBLE_DEVICES": ""}
     planned = json.loads(run_cli("plan", *arguments, "--json", env=on_cpu).stdout)["device_bytes"]
     run_cli("train", *arguments, env=on_cpu)
-    # Libraries, which differ between machines, are most of so small a run. benchmarks/checks/plan_accuracy.py has larger ones.
+    # Libraries, which differ between machines, are most of so small a run.
+    # benchmarks/checks/plan_accuracy.py has larger ones.
     assert 0.9 <= planned / read_metrics(tmp_path / "out")[-1]["peak_memory_bytes"] <= 1.3

@@ -1,4 +1,4 @@
-"""Watch a running command, and kill it at random moments. Shared by the tests and `benchmarks/checks/kill_and_resume.py`."""
+"""Watch a running command, and kill it at random moments. Shared by the tests and the benchmarks."""
 
 import contextlib
 import random

@@ -17,13 +17,14 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
+from shardtune.adapters.names import logical_name
+from shardtune.adapters.qwen1_names import adapter_from_original
 from shardtune.adapters.tuning import PREFIX, Adapter, Tuning, has_suffix, module_path
 from shardtune.base.matrices import find_matrices
 from shardtune.base.source import ModelSource
 from shardtune.checkpoints.manifest import is_checkpoint, read_checkpoint_weights
 from shardtune.config.adapter_folder import adapter_folder
 from shardtune.errors import UserError
-from shardtune.model.load import logical_name
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -129,7 +130,8 @@ def read_adapter(name: str | Path, source: ModelSource | None = None) -> Adapter
         ) from None
     if not source:
         return tensors, config
-    tensors, config = source.adapter_from_original(tensors, config)
+    if source.is_qwen1:
+        tensors, config = adapter_from_original(tensors, config)
     return _under_current_names(tensors, source.skeleton()), config
 
 

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedModel
 
-from shardtune.adapters.tuning import Adapter
 from shardtune.base import qwen1
 from shardtune.base.hub import ModelFiles
 from shardtune.base.matrices import Matrix
@@ -127,15 +126,6 @@ class ModelSource:
     def module_names(self, names: list[str]) -> list[str]:
         """The skeleton's names for modules that the user names as in the checkpoint."""
         return qwen1.qwen2_modules(names) if self.is_qwen1 else names
-
-    def adapter_to_original(self, tensors: dict[str, torch.Tensor], config: dict[str, Any]) -> Adapter:
-        """An adapter of the skeleton, under the names of the user's own checkpoint."""
-        if not self.is_qwen1:
-            return tensors, config
-        return qwen1.adapter_to_original(tensors, config, lambda name: self.open().tensor(name))
-
-    def adapter_from_original(self, tensors: dict[str, torch.Tensor], config: dict[str, Any]) -> Adapter:
-        return qwen1.adapter_from_original(tensors, config) if self.is_qwen1 else (tensors, config)
 
     def _mention_unused(self, checkpoint: Checkpoint) -> None:
         expected = checkpoint.skeleton._keys_to_ignore_on_load_unexpected or ()

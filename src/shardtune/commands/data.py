@@ -1,4 +1,4 @@
-"""The output of `shardtune data`."""
+"""`shardtune data`."""
 
 import sys
 from typing import Any
@@ -8,12 +8,25 @@ import orjson
 from rich.console import Console
 from rich.text import Text
 
+from shardtune.config.options import Options
 from shardtune.console import printable
+from shardtune.data.chat.tokenizer import read_context_length
 from shardtune.data.example import Example
-from shardtune.data.prepare import Data
+from shardtune.data.prepare import Data, prepare_data
 
 _LONGEST_RUN = 1200
 _BARS, _BAR_WIDTH = 10, 40
+
+
+def show_examples(options: Options, as_json: bool) -> None:
+    """Tokenize the data as a run would, and print it."""
+    context_length = read_context_length(options)
+    if context_length is None:
+        # Imported late, since it takes seconds and few models need it here.
+        from shardtune.base.source import ModelSource
+
+        context_length = ModelSource(options).context_length
+    show_data(prepare_data(options, context_length), as_json)
 
 
 def show_data(data: Data, as_json: bool) -> None:

@@ -30,9 +30,11 @@ from shardtune.export.served_template import with_served_template
 from shardtune.export.status import tracked
 from shardtune.export.tokenizer_files import save_tokenizer
 from shardtune.export.writer import ModelWriter
+from shardtune.launch.start import launch
 from shardtune.model.assembly import DTYPES
 from shardtune.runs.result import result_options, stop_token_ids
 from shardtune.runs.run_tokenizer import run_tokenizer
+from shardtune.training.run import run_evaluation
 
 _SCHEMES = {
     "merged": ("fp32", "bf16", "fp16"),
@@ -89,7 +91,8 @@ def export_run(run_dir: Path, options: ExportOptions) -> None:
             written = WrittenTensors(model, target / _GGUF_FILE if is_folder else target)
             dtypes = {name: written.dtype(name) for name in model.names}
             save(ModelWriter(source, scratch), source.dtype, written.pieces, dtypes)
-        check.score(scratch if options.format == "gguf" else target, scratch, is_lossy)
+        exported = scratch if options.format == "gguf" else target
+        check.score(exported, scratch, is_lossy, functools.partial(launch, run_evaluation))
 
 
 def _base(run: Options, options: ExportOptions) -> ModelSource:

@@ -2,9 +2,11 @@
 
 import json
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from shardtune.base.source import ModelSource
 from shardtune.config.export_options import ExportOptions
@@ -13,9 +15,7 @@ from shardtune.console import notice
 from shardtune.data.example import TokenSequence
 from shardtune.data.prepare import prepare_data
 from shardtune.errors import RunError, UserError
-from shardtune.launch.start import launch
 from shardtune.runs.result import whole_model_options
-from shardtune.training.run import run_evaluation
 
 # By how much the loss may rise: in a copy of the run's model, and in one that was asked to differ from it.
 _ROUNDING_LIMIT, _LOSSY_LIMIT = 0.1, 1.0
@@ -27,8 +27,8 @@ class Check:
     sequences: list[TokenSequence]
     is_held_out: bool
 
-    def score(self, export: Path, scratch: Path, is_lossy: bool) -> None:
-        """Print both losses, and raise `RunError` if the export is broken."""
+    def score(self, export: Path, scratch: Path, is_lossy: bool, evaluate: Callable[[Options], dict[str, Any]]) -> None:
+        """Print both losses, as `evaluate` finds them, and raise `RunError` if the export is broken."""
         rows = scratch / "check.jsonl"
         with rows.open("w") as file:
             for sequence in self.sequences:
@@ -38,9 +38,9 @@ class Check:
         changes = DataOptions(dataset=[str(rows)], max_length=max(map(len, self.sequences))).model_dump()
         run = self.run.model_copy(update=changes | {"objective": "sft"})
         notice(f"Checking on {len(self.sequences):,} {'held-out' if self.is_held_out else 'training'} examples.")
-        trained = launch(run_evaluation, run)["loss"]
+        trained = evaluate(run)["loss"]
         try:
-            exported = launch(run_evaluation, whole_model_options(run, export))["loss"]
+            exported = evaluate(whole_model_options(run, export))["loss"]
         except UserError as error:
             raise RunError(f"the export is written, but its check could not run: {error}") from None
         change = exported / trained - 1 if trained else 0

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardtune.adapters.names import logical_name
 from shardtune.adapters.peft_files import peft_key, vocabulary_paths
 from shardtune.adapters.tuning import PREFIX, Tuning
 from shardtune.base.matrices import Matrix
@@ -17,7 +18,7 @@ from shardtune.checkpoints.manifest import read_checkpoint_weights
 from shardtune.errors import UserError
 from shardtune.export.writer import row_ranges
 from shardtune.layers.experts import has_swapped_factors
-from shardtune.model.load import logical_name, stored_rows
+from shardtune.model.load import stored_rows
 
 
 @dataclass(frozen=True)

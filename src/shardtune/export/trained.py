@@ -21,6 +21,7 @@ from shardtune.adapters.peft_files import (
     peft_tensors,
     vocabulary_paths,
 )
+from shardtune.adapters.qwen1_names import adapter_to_original
 from shardtune.errors import UserError
 from shardtune.export.destination import scratch_folder, sync_files
 from shardtune.export.tokenizer_files import VOCABULARY_FILES, save_tokenizer
@@ -174,6 +175,9 @@ def _frozen_tensors(prepared: Prepared) -> Iterator[tuple[str, Tensor]]:
 
 def _write_adapter(prepared: Prepared, trained: Iterator[tuple[str, Tensor]], folder: Path) -> None:
     tensors = peft_tensors(trained, prepared.tuning.target_parameters)
-    tensors, config = prepared.source.adapter_to_original(tensors, peft_config(prepared.tuning, prepared.source))
+    source = prepared.source
+    config = peft_config(prepared.tuning, source)
+    if source.is_qwen1:
+        tensors, config = adapter_to_original(tensors, config, source.open().tensor)
     save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, folder / WEIGHTS_FILE, {"format": "pt"})
     write_adapter_config({name: value for name, value in config.items() if name not in PRIVATE_SETTINGS}, folder)

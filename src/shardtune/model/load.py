@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from shardtune.activity import mark_progress
+from shardtune.adapters.names import logical_name
 from shardtune.base.pretrained import Checkpoint
 from shardtune.layers.frozen import Frozen
 from shardtune.layers.linear import FrozenLinear
@@ -60,12 +61,6 @@ def load_weights(
                 _fill(parameter, partial(stored, logical_name(name)), offset)
     for name in checkpoint.skeleton.state_dict().keys() & dict(model.named_buffers()).keys():
         model.get_buffer(name).copy_(given[name] if name in given else checkpoint.tensor(name))
-
-
-def logical_name(name: str) -> str:
-    """`lm_head.slabs.3.weight` is part of `lm_head.weight`."""
-    path, is_slab, _ = name.partition(".slabs.")
-    return f"{path}.weight" if is_slab else name
 
 
 def _slice(whole: Tensor, start: int, stop: int) -> Tensor:
