@@ -31,7 +31,7 @@ from shardtune.config.options import Options
 from shardtune.data.example import Example, TokenSequence
 from shardtune.data.packs import build_pack
 from shardtune.errors import UserError
-from shardtune.kernels.attention.segments import Visibility
+from shardtune.kernels.attention.segments import Segments
 from shardtune.layers.attention import attend_within_packs
 from shardtune.layers.fused import fuse_modules
 from tests.support.families import tiny_config, tiny_family
@@ -77,14 +77,14 @@ def check_switch(family: str, change: dict[str, bool]) -> None:
     except Exception:  # Refused, or Transformers does not run it either.
         return
     assert (other - alone[0])[:-3].abs().max() < 1e-3, f"not causal with {change}"
-    if (packing := packing_for(config, share_prefixes=True)).isolates:
+    if (packing := packing_for(config, share_prefixes=True)).padding_free:
         examples = [Example((TokenSequence(*[np.append(tokens, 0)] * 2),)) for tokens in ids]
         pack = build_pack(examples, [0, 1], packing)
         fuse_modules(model)
         attend_within_packs(model)
         inputs = {"input_ids": torch.tensor(pack.input_ids), "position_ids": torch.tensor(pack.positions)}
-        visibility = Visibility(pack.paths, pack.own_counts, torch.device("cpu"))
-        logits = model(**inputs, visibility=visibility, use_cache=False).logits[0]
+        segments = Segments(pack.paths, pack.own_counts, torch.device("cpu"))
+        logits = model(**inputs, segments=segments, use_cache=False).logits[0]
         packed = logits[pack.sources[pack.predictions]]
         assert (packed - torch.cat(alone)).abs().max() < 1e-3, f"a pack differs with {change}"
 

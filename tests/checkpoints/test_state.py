@@ -9,9 +9,15 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
-from shardtune.checkpoints import manifest as saved_state
-from shardtune.checkpoints import state as checkpoint
-from shardtune.checkpoints.manifest import DamagedCheckpoint, is_checkpoint, read_checkpoint_weights
+from shardtune.checkpoints.manifest import (
+    FORMAT_VERSION,
+    DamagedCheckpoint,
+    is_checkpoint,
+    read_checkpoint_weights,
+    read_manifest,
+    verify_files,
+)
+from shardtune.checkpoints.state import load_state, verify_checkpoint, write_checkpoint
 from shardtune.errors import UserError
 from shardtune.parallel.ranks import join_ranks
 from tests.support.commands import run_ranks
@@ -56,9 +62,7 @@ def write(folder, mesh_shape, copy=True):
         (draft / "note.txt").write_text("a small file")
         return {"step": 1}
 
-    checkpoint.write_checkpoint(
-        state, folder / "draft", folder / "checkpoint-1", dist.group.WORLD, spoil, describe, copy
-    )
+    write_checkpoint(state, folder / "draft", folder / "checkpoint-1", dist.group.WORLD, spoil, describe, copy)
 
 
 def load(path):
@@ -66,8 +70,8 @@ def load(path):
     expected = known_state()
     blank = {part: {name: torch.zeros_like(t) for name, t in tensors.items()} for part, tensors in expected.items()}
     state = spread(blank, (ranks.world_size,), seed=2)
-    checkpoint.verify_checkpoint(path, ranks)
-    checkpoint.load_state(state, path)
+    verify_checkpoint(path, ranks)
+    load_state(state, path)
     return all(
         torch.equal(tensor.full_tensor() if isinstance(tensor, DTensor) else tensor, expected[part][name])
         for part, tensors in state.items()
@@ -113,13 +117,13 @@ def test_any_flipped_bit_cut_or_missing_file_is_found(saved):
         for damaged in (flipped, content[: len(content) // 2], None):
             path.unlink() if damaged is None else path.write_bytes(damaged)
             with pytest.raises(DamagedCheckpoint, match=path.name):
-                saved_state.verify_files(saved, saved_state.read_manifest(saved)["files"].items())
+                verify_files(saved, read_manifest(saved)["files"].items())
             assert is_checkpoint(saved)
         path.write_bytes(content)
 
 
 def test_a_later_format_asks_for_an_upgrade_and_is_not_called_damaged(tmp_path):
-    (tmp_path / "checkpoint.json").write_text(json.dumps({"format_version": saved_state.FORMAT_VERSION + 1}))
+    (tmp_path / "checkpoint.json").write_text(json.dumps({"format_version": FORMAT_VERSION + 1}))
     with pytest.raises(UserError, match="Upgrade shardtune") as raised:
         read_checkpoint_weights(tmp_path)
     assert not isinstance(raised.value, DamagedCheckpoint)

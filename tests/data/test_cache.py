@@ -8,8 +8,7 @@ import psutil
 import pytest
 
 from shardtune.config.options import Options
-from shardtune.data import sources
-from shardtune.data import token_cache as store
+from shardtune.data import sources, token_cache
 from shardtune.data.prepare import with_stored_tokens
 from shardtune.errors import UserError
 from tests.support.chats import chat, prepare, texts
@@ -32,7 +31,7 @@ def flip_a_bit(path, place):
     path.write_bytes(content)
 
 
-@pytest.mark.parametrize("name", [store.TOKENS, store.INDEX, store.SUMMARY])
+@pytest.mark.parametrize("name", [token_cache.TOKENS, token_cache.INDEX, token_cache.SUMMARY])
 def test_one_wrong_bit_anywhere_rebuilds_the_entry(llama, cache, capsys, name):
     rows = token_rows(5)
     expected = contents(prepare(llama, rows).train)
@@ -72,7 +71,7 @@ def test_a_file_that_is_rewritten_meanwhile_is_never_cached(llama, tmp_path, mon
 
 @pytest.mark.parametrize(("count", "mapped_from"), [(600, 2**18), (20, 1)])
 def test_evaluation_sets_hold_no_file_open(llama, tmp_path, monkeypatch, count, mapped_from):
-    monkeypatch.setattr(store, "_SMALLEST_MAPPED_BYTES", mapped_from)
+    monkeypatch.setattr(token_cache, "_SMALLEST_MAPPED_BYTES", mapped_from)
     paths = [write_rows(tmp_path / f"{n}.jsonl", [{"input_ids": [1, n % 200, n // 200]}]) for n in range(count)]
     before = psutil.Process().num_fds()
     data = prepare(llama, token_rows(2), eval_dataset=paths)
@@ -95,10 +94,10 @@ def test_a_run_finds_its_own_tokens(llama, tmp_path, cache, val_size, is_refused
         "eval_dataset": [str(write_rows(tmp_path / "b.jsonl", [chat("And?", "So.")]))],
     }
     then = prepare(llama, val_size=val_size, **names)
-    for path in cache.glob(f"*/{store.SUMMARY}"):
+    for path in cache.glob(f"*/{token_cache.SUMMARY}"):
         summary = json.loads(path.read_bytes())
         path.write_text(json.dumps({key: value for key, value in summary.items() if key != "checksum"}))
-    (tokens,) = (path for path in cache.glob(f"*/{store.TOKENS}") if path.stat().st_size > 500)
+    (tokens,) = (path for path in cache.glob(f"*/{token_cache.TOKENS}") if path.stat().st_size > 500)
     now = None if is_refused_now else prepare(llama, val_size=val_size, system_prompt="Other tokens.", **names)
     fingerprints = [part.fingerprint for part in then.evals.values()]
     options = Options(model=str(llama), val_size=val_size, max_length=then.max_length, **names)

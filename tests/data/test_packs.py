@@ -32,7 +32,7 @@ def test_every_label_is_predicted_once_from_its_own_context(seed):
     generator = random.Random(seed)
     examples, ranks, limit = random_examples(generator), generator.randint(1, 4), generator.choice([10, 40, 500])
     packing = generator.choice(
-        [Packing(), Packing(True, False), Packing(False, False), Packing(regime=lambda n: n > 12)]
+        [Packing(), Packing(True, False), Packing(False, False), Packing(rope_bucket=lambda n: n > 12)]
     )
     dealt = [deal_packs(examples, rank, ranks, limit, packing) for rank in range(ranks)]
     assert len({len(packs) for packs in dealt}) == 1
@@ -40,7 +40,7 @@ def test_every_label_is_predicted_once_from_its_own_context(seed):
     assert sorted(index for pack in packs for index in pack.examples) == list(range(len(examples)))
     for pack in packs:
         assert len(pack.examples) == 1 or pack.input_ids.size <= limit
-        assert len({packing.regime(max(map(len, examples[index].sequences))) for index in pack.examples}) == 1
+        assert len({packing.rope_bucket(max(map(len, examples[index].sequences))) for index in pack.examples}) == 1
         context = {row: path[: place + 1] for path in pack.paths for place, row in enumerate(path)}
         assert all(pack.positions.flat[row] == len(path) - 1 for row, path in context.items())
         for owner, part in enumerate(part for index in pack.examples for part in examples[index].sequences):

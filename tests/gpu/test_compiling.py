@@ -14,8 +14,8 @@ import torch
 import shardtune.kernels
 from shardtune.kernels import compiled, eight_bit
 from shardtune.kernels.activation import gated, gated_backward_
-from shardtune.kernels.attention.segments import Visibility
-from shardtune.kernels.attention.tiled import Scoring, tiled_attention
+from shardtune.kernels.attention.segments import Segments
+from shardtune.kernels.attention.tiled import ScoreOptions, tiled_attention
 from shardtune.kernels.decode import decode_groups
 from shardtune.kernels.loss import FrozenHeadLoss, LogitTransform
 from shardtune.kernels.norm import rms_norm
@@ -48,8 +48,8 @@ def call_every_kernel(dtype):
 
     rms_norm(leaf(40, 64), leaf(64), 1e-5).sum().backward()
     query, key = rotate(leaf(40, 4, 16), leaf(40, 2, 16), leaf(40, 16).detach(), leaf(40, 16).detach())
-    visibility = Visibility([np.arange(40)], [40], DEVICE)
-    tiled_attention(query, key, key, visibility, Scoring(0.25, 9, 30.0), leaf(4)).sum().backward()
+    segments = Segments([np.arange(40)], [40], DEVICE)
+    tiled_attention(query, key, key, segments, ScoreOptions(0.25, 9, 30.0), leaf(4)).sum().backward()
 
     labels = torch.zeros(40, dtype=torch.int64, device=DEVICE)
     for hidden in (leaf(40, 64), leaf(40, 64).detach()):

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from shardtune.launch.signals import Stopped
-from shardtune.training import intervals as cadence
+from shardtune.training import intervals
 from shardtune.training.run import run_training
 from tests.support.commands import PATCH, flags, read_metrics, run_cli, run_ranks, start_cli, train
 from tests.support.interruptions import (
@@ -143,7 +143,7 @@ def test_a_python_process_survives_ctrl_c_and_can_continue(tmp_path, options, un
 
 
 def train_with_short_timer(options):
-    cadence.SAVE_SECONDS = 0.05
+    intervals.SAVE_SECONDS = 0.05
 
     def linger(record):
         while record["step"] == 3 and not Path(options.output_dir, "checkpoint-3").exists():

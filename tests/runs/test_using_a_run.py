@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import shardtune
 from shardtune.adapters.base_check import sample_tensors
-from shardtune.config import adapter_folder as adapters
+from shardtune.config import adapter_folder
 from shardtune.config.options import Options
 from shardtune.runs.resume import pinned_inputs
 from tests.support.commands import flags, read_metrics, run_cli, run_ranks, train
@@ -125,12 +125,12 @@ def test_a_hub_adapter_is_pinned_to_the_commit_that_the_run_began_with(tmp_path,
         return tmp_path / (revision or "moved-on")
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    monkeypatch.setattr(adapters, "_snapshot", adapters._snapshot.__wrapped__)
+    monkeypatch.setattr(adapter_folder, "_snapshot", adapter_folder._snapshot.__wrapped__)
     options = Options(model="base", adapter="someone/adapter")
     assert pinned_inputs(options, None)[0]["adapter"] == "someone/adapter@moved-on"
     saved = {"options": {"model": "base", "revision": None, "adapter": "someone/adapter@first"}, "began": "2026-01-01"}
     resumed = pinned_inputs(options, saved)[0]["adapter"]
-    assert adapters.adapter_folder(resumed) == tmp_path / "first"
+    assert adapter_folder.adapter_folder(resumed) == tmp_path / "first"
 
 
 def test_the_reference_may_be_the_base_without_the_adapter(llama, tmp_path):

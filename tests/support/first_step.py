@@ -46,7 +46,7 @@ def first_step(model, output=None, rows=ROWS, placement=None, **settings):
     metrics = engine.compute_gradients(0, range(len(rows)))
     if output:
         engine.save_model(output)
-    return metrics | {"packed": engine.packing.isolates}
+    return metrics | {"packed": engine.packing.padding_free}
 
 
 def first_steps(cases):

@@ -103,16 +103,16 @@ def packing_for(config: PreTrainedConfig, share_prefixes: bool) -> Packing:
     # One set of parameters, or one for each type of layer.
     ropes = [rope for rope in (parameters, *parameters.values()) if isinstance(rope, dict) and "rope_type" in rope]
 
-    def regime(length: int) -> Hashable:
-        return tuple(_rope_regime(rope, text, length) for rope in ropes)
+    def rope_bucket(length: int) -> Hashable:
+        return tuple(_rope_bucket(rope, text, length) for rope in ropes)
 
     is_unusual = text.model_type in _WITH_SINKS or getattr(text, "attn_logit_softcapping", None)
-    isolates = config.model_type in PACKABLE and text.model_type in PACKABLE
-    isolates = isolates and not (is_unusual and getattr(text, "attention_dropout", 0))
-    return Packing(isolates, isolates and share_prefixes, regime)
+    padding_free = config.model_type in PACKABLE and text.model_type in PACKABLE
+    padding_free = padding_free and not (is_unusual and getattr(text, "attention_dropout", 0))
+    return Packing(padding_free, padding_free and share_prefixes, rope_bucket)
 
 
-def _rope_regime(rope: dict[str, Any], config: PreTrainedConfig, length: int) -> Hashable:
+def _rope_bucket(rope: dict[str, Any], config: PreTrainedConfig, length: int) -> Hashable:
     if rope["rope_type"] == "dynamic":
         return max(length, config.max_position_embeddings)
     if rope["rope_type"] == "longrope" or "long_mscale" in rope:

@@ -17,8 +17,17 @@ from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteIte
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-from shardtune.checkpoints import manifest as saved_state
-from shardtune.checkpoints.manifest import MANIFEST, OFFSETS, SHARDING_HEADER, STATE, file_checksum, is_checkpoint
+from shardtune.checkpoints.manifest import (
+    MANIFEST,
+    OFFSETS,
+    SHARDING_HEADER,
+    STATE,
+    file_checksum,
+    is_checkpoint,
+    manifest_text,
+    read_manifest,
+    verify_files,
+)
 from shardtune.errors import UserError
 from shardtune.files import open_like_folder, remove, set_aside, sync, writing
 from shardtune.parallel.agree import on_every_rank, on_first_rank
@@ -44,10 +53,10 @@ def verify_checkpoint(folder: Path, ranks: Ranks) -> dict[str, Any]:
 
     The files beside the state serve other commands. A run does not need them, and so does not lose its weights to them.
     """
-    manifest = on_first_rank(ranks, lambda: saved_state.read_manifest(folder))
+    manifest = on_first_rank(ranks, lambda: read_manifest(folder))
     state = [(name, checksum) for name, checksum in manifest["files"].items() if name.startswith(f"{STATE}/")]
     share = state[ranks.rank :: ranks.world_size]
-    on_every_rank(ranks, lambda: saved_state.verify_files(folder, share))
+    on_every_rank(ranks, lambda: verify_files(folder, share))
     return manifest
 
 
@@ -141,7 +150,7 @@ class _ShardWriter(dcp.HuggingFaceStorageWriter):
                 if path.is_file() and path.parent.name != STATE:
                     sync(path)
                     files[path.relative_to(self.draft).as_posix()] = file_checksum(path)
-            (self.draft / MANIFEST).write_text(saved_state.manifest_text(fields | {"files": files}))
+            (self.draft / MANIFEST).write_text(manifest_text(fields | {"files": files}))
             for path in (self.draft / MANIFEST, self.draft / STATE, self.draft):
                 sync(path)
             (remove if is_checkpoint(self.target) else set_aside)(self.target)

@@ -14,7 +14,7 @@ from shardtune.data.example import IGNORED, Example, TokenSequence
 MOST_SHARING = 4
 
 
-def one_regime(length: int) -> Hashable:
+def no_rope_scaling(length: int) -> Hashable:
     return None
 
 
@@ -23,10 +23,10 @@ class Packing:
     """What the model allows."""
 
     # Attention can be kept inside each sequence of a pack. Otherwise a pack is one example, a sequence to a row.
-    isolates: bool = True
+    padding_free: bool = True
     shares_prefixes: bool = True
-    # Where the longest position picks the rotary frequencies, only sequences of one regime can run together.
-    regime: Callable[[int], Hashable] = one_regime
+    # Where the longest position picks the rotary frequencies, only sequences of one rope_bucket can run together.
+    rope_bucket: Callable[[int], Hashable] = no_rope_scaling
 
 
 @dataclass(frozen=True)
@@ -52,12 +52,12 @@ class Pack:
 
 def _inputs(sequence: TokenSequence, packing: Packing) -> np.ndarray:
     """The tokens that the loss can see: those before the last label."""
-    if not packing.isolates:
+    if not packing.padding_free:
         # Sparse attention, for one, chooses its keys by the length of the sequence.
         return sequence.input_ids
     trained = np.flatnonzero(sequence.labels[1:] != IGNORED)
     needed = int(trained[-1]) + 1 if len(trained) else 1
-    same_frequencies = packing.regime(needed) == packing.regime(len(sequence))
+    same_frequencies = packing.rope_bucket(needed) == packing.rope_bucket(len(sequence))
     return sequence.input_ids[:needed] if same_frequencies else sequence.input_ids
 
 
@@ -78,7 +78,7 @@ def _sorted_with_overlaps(inputs: list[np.ndarray], packing: Packing) -> tuple[l
 def build_pack(examples: Sequence[Example], chosen: list[int], packing: Packing) -> Pack:
     sequences = [sequence for index in chosen for sequence in examples[index].sequences]
     inputs = [_inputs(sequence, packing) for sequence in sequences]
-    if packing.isolates:
+    if packing.padding_free:
         paths, own_counts = [np.empty(0, np.int64)] * len(inputs), {}
         previous, size = paths[0], 0
         for index, overlap in zip(*_sorted_with_overlaps(inputs, packing), strict=True):
@@ -125,7 +125,7 @@ def filler_example(tokens: int, first_token: int = 0) -> Example:
 
 
 def _group(inputs: list[list[np.ndarray]], ranks: int, pack_tokens: int, packing: Packing) -> list[list[int]]:
-    if not packing.isolates:
+    if not packing.padding_free:
         return [[index] for index in sorted(range(len(inputs)), key=lambda index: -sum(map(len, inputs[index])))]
     order, overlaps = _sorted_with_overlaps([tokens for example in inputs for tokens in example], packing)
     tree = PrefixTree([[len(tokens) for tokens in example] for example in inputs], order, overlaps)
@@ -134,11 +134,11 @@ def _group(inputs: list[list[np.ndarray]], ranks: int, pack_tokens: int, packing
 
 def deal_packs(examples: Sequence[Example], rank: int, ranks: int, pack_tokens: int, packing: Packing) -> list[Pack]:
     """This rank's packs. Every rank gets the same number, so that all take part in every collective."""
-    regimes = defaultdict(list)
+    buckets = defaultdict(list)
     for index, example in enumerate(examples):
-        regimes[packing.regime(max(map(len, example.sequences)))].append(index)
+        buckets[packing.rope_bucket(max(map(len, example.sequences)))].append(index)
     groups = []
-    for members in regimes.values():
+    for members in buckets.values():
         inputs = [[_inputs(sequence, packing) for sequence in examples[index].sequences] for index in members]
         groups += [[members[index] for index in group] for group in _group(inputs, ranks, pack_tokens, packing)]
     packs = [build_pack(examples, group, packing) for group in groups[rank::ranks]]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardtune.kernels.own_backward import as_written, first_order
+from shardtune.kernels.custom_ops import first_derivative_only, outside_autocast_and_compile
 
 # Below this many multiplications, setting up a oneDNN call costs more than it saves.
 _SMALL_PRODUCT = 2**24
@@ -33,14 +33,14 @@ class _Linear(torch.autograd.Function):
         return matmul(x, weight.to(x.dtype).T)
 
     @staticmethod
-    @first_order
+    @first_derivative_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
         grad_x = matmul(grad, weight.to(grad.dtype)) if ctx.needs_input_grad[0] else None
         return grad_x, None if x is None else matmul(grad.T, x)
 
 
-@as_written
+@outside_autocast_and_compile
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight.T` in the dtype of `x`, with gradients for both."""
     return _Linear.apply(x, weight)

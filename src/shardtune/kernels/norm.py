@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from shardtune.kernels.compiled import kernel
-from shardtune.kernels.own_backward import as_written, first_order
+from shardtune.kernels.custom_ops import first_derivative_only, outside_autocast_and_compile
 
 
 @kernel
@@ -36,7 +36,7 @@ class _RMSNorm(torch.autograd.Function):
         return out
 
     @staticmethod
-    @first_order
+    @first_derivative_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, inverse_rms = ctx.saved_tensors
         grad = grad.contiguous()
@@ -45,7 +45,7 @@ class _RMSNorm(torch.autograd.Function):
         return grad_x, grad_weight, None, None
 
 
-@as_written
+@outside_autocast_and_compile
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float, offset: int = 0) -> Tensor:
     """Normalize the last axis and multiply by `weight + offset`."""
     return _RMSNorm.apply(x.reshape(-1, x.shape[-1]), weight, epsilon, offset).view(x.shape)

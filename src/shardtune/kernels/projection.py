@@ -11,9 +11,9 @@ from torch import Tensor
 
 from shardtune.kernels import eight_bit
 from shardtune.kernels.activation import Activation, gated, gated_backward_
+from shardtune.kernels.custom_ops import first_derivative_only, outside_autocast_and_compile
 from shardtune.kernels.low_rank import Adapters, LowRank
 from shardtune.kernels.matmul import matmul, prefers_onednn
-from shardtune.kernels.own_backward import as_written, first_order
 
 # A CPU decodes this much of a weight at a time, so that it stays in the cache and reuses the last tile's pages.
 CPU_TILE_BYTES = 2**23
@@ -114,7 +114,7 @@ class _Gradients(torch.autograd.Function):
         return x.new_empty_strided((len(x), sum(layer.sizes)), (0, 0)), x, reduced
 
     @staticmethod
-    @first_order
+    @first_derivative_only
     def backward(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
         source, reduced, *factors = ctx.saved_tensors
         layer, grad = ctx.layer, grad.contiguous()
@@ -149,7 +149,7 @@ class _Output(torch.autograd.Function):
         return grad, None, None, None, None
 
 
-@as_written
+@outside_autocast_and_compile
 def project(
     x: Tensor,
     weights: Sequence[Decodable],

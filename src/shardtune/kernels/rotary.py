@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from shardtune.kernels.compiled import kernel
-from shardtune.kernels.own_backward import as_written, first_order
+from shardtune.kernels.custom_ops import first_derivative_only, outside_autocast_and_compile
 
 
 def _turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -28,13 +28,13 @@ class _Rotation(torch.autograd.Function):
         return _turn(query, key, cos, sin, 1)
 
     @staticmethod
-    @first_order
+    @first_derivative_only
     def backward(ctx: Any, grad_query: Tensor, grad_key: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
         return *_turn(grad_query.contiguous(), grad_key.contiguous(), cos, sin, -1), None, None
 
 
-@as_written
+@outside_autocast_and_compile
 def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     """Rotate `[tokens, heads, size]` tensors by Transformers' `[tokens, size]` tables, whose two halves are equal."""
     return _Rotation.apply(query, key, cos, sin)

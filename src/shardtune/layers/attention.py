@@ -17,8 +17,8 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
 
 from shardtune.errors import UserError
 from shardtune.kernels.attention.routes import attend, prefers_tiles
-from shardtune.kernels.attention.segments import Visibility
-from shardtune.kernels.attention.tiled import Scoring
+from shardtune.kernels.attention.segments import Segments
+from shardtune.kernels.attention.tiled import ScoreOptions
 from shardtune.kernels.rotary import rotate
 from shardtune.layers.fused import replace_module
 from shardtune.layers.linear import can_fuse, project_together
@@ -58,12 +58,12 @@ class PackAttention(nn.Module):
         position_embeddings: tuple[Tensor, Tensor],
         attention_mask: Tensor | None,
         *,
-        visibility: Visibility,
+        segments: Segments,
         **_: Any,
     ) -> tuple[Tensor, None]:
         heads = _heads(self, hidden_states, position_embeddings)
-        scoring = Scoring(self.scale, _window(attention_mask))
-        out = attend(*heads, visibility, scoring, dropout=self.dropout if self.training else 0.0)
+        options = ScoreOptions(self.scale, _window(attention_mask))
+        out = attend(*heads, segments, options, dropout=self.dropout if self.training else 0.0)
         return self.o_proj(out.flatten(1)).unsqueeze(0), None
 
 
@@ -85,16 +85,16 @@ def _attention_function(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    visibility: Visibility,
+    segments: Segments,
     scaling: float | None = None,
     dropout: float = 0.0,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    scoring = Scoring(query.shape[3] ** -0.5 if scaling is None else scaling, _window(attention_mask), softcap)
+    options = ScoreOptions(query.shape[3] ** -0.5 if scaling is None else scaling, _window(attention_mask), softcap)
     query, key, value = (tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
-    return attend(query, key, value, visibility, scoring, s_aux, dropout).contiguous().unsqueeze(0), None
+    return attend(query, key, value, segments, options, s_aux, dropout).contiguous().unsqueeze(0), None
 
 
 def _attend_to_batch(module: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
@@ -108,7 +108,7 @@ def _attend_to_batch(module: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Te
     rows_and_length, dropout = hidden.shape[:2], module.attention_dropout if module.training else 0.0
     is_causal = mask is None and module.is_causal and kwargs.get("is_causal") is not False
     if is_causal and not dropout and prefers_tiles(heads[0]):
-        out = attend(*heads, _whole_rows(*rows_and_length), Scoring(module.scaling))
+        out = attend(*heads, _whole_rows(*rows_and_length), ScoreOptions(module.scaling))
     else:
         by_head = (tensor.unflatten(0, rows_and_length).transpose(1, 2) for tensor in heads)
         out, _ = ALL_ATTENTION_FUNCTIONS["sdpa"](
@@ -118,8 +118,8 @@ def _attend_to_batch(module: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Te
 
 
 @lru_cache(maxsize=1)
-def _whole_rows(rows: int, length: int) -> Visibility:
-    return Visibility(list(np.arange(rows * length).reshape(rows, length)), [length] * rows, torch.device("cpu"))
+def _whole_rows(rows: int, length: int) -> Segments:
+    return Segments(list(np.arange(rows * length).reshape(rows, length)), [length] * rows, torch.device("cpu"))
 
 
 def _known_attentions(model: PreTrainedModel) -> Iterator[tuple[str, nn.Module]]:
@@ -130,7 +130,7 @@ def _known_attentions(model: PreTrainedModel) -> Iterator[tuple[str, nn.Module]]
 
 
 def attend_within_packs(model: PreTrainedModel) -> None:
-    """From here on, the model's forward pass needs `visibility`."""
+    """From here on, the model's forward pass needs `segments`."""
     AttentionInterface.register(PACK_ATTENTION, _attention_function)
     AttentionMaskInterface.register(PACK_ATTENTION, _window_as_mask)
     model.config._attn_implementation = PACK_ATTENTION

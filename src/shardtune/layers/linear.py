@@ -9,9 +9,9 @@ from torch.nn.functional import dropout
 from shardtune.adapters.tuning import Tuning
 from shardtune.base.matrices import Matrix
 from shardtune.kernels.activation import Activation
+from shardtune.kernels.custom_ops import outside_autocast_and_compile
 from shardtune.kernels.low_rank import LowRank
 from shardtune.kernels.matmul import linear
-from shardtune.kernels.own_backward import as_written
 from shardtune.kernels.projection import Decodable, project
 from shardtune.layers.frozen import Frozen, Stacked, meta_parameter
 from shardtune.quant.weight import FrozenWeight
@@ -93,7 +93,7 @@ class FrozenLinear(Projection):
         change.addmm_(reduced, (self.lora_B * ratio[:, None]).to(x.dtype).T, alpha=self.scale)
         return change.add_(base)
 
-    @as_written
+    @outside_autocast_and_compile
     @torch.no_grad()
     def _row_norms(self, weight: FrozenWeight) -> Tensor:
         assert self.lora_A is not None

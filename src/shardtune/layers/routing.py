@@ -9,8 +9,8 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
 from shardtune.kernels.attention.segments import upload
+from shardtune.kernels.custom_ops import first_derivative_only, outside_autocast_and_compile
 from shardtune.kernels.matmul import matmul
-from shardtune.kernels.own_backward import as_written, first_order
 
 # An expert's tokens are padded to a multiple of this, so that few matmul shapes are ever set up.
 _ROW_STEP = 16
@@ -61,7 +61,7 @@ class Routing:
         # A slot is one of a token's choices.
         self.row_slots, self.slot_rows = upload(row_slots, device), upload(slot_rows, device).view(chosen.shape)
 
-    @as_written
+    @outside_autocast_and_compile
     def spread(self, tokens: Tensor) -> Tensor:
         """`[tokens, width]` to `[rows, width]`."""
         return _Spread.apply(tokens, self)
@@ -80,7 +80,7 @@ class _Spread(torch.autograd.Function):
         return tokens.index_select(0, routing.row_slots // routing.slot_rows.shape[1])
 
     @staticmethod
-    @first_order
+    @first_derivative_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return ctx.routing.collect(grad).sum(dim=1), None
 
@@ -117,7 +117,7 @@ class _Product(torch.autograd.Function):
         return out
 
     @staticmethod
-    @first_order
+    @first_derivative_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         source, reduced, a, b = ctx.saved_tensors
         grad = grad.contiguous()
@@ -140,7 +140,7 @@ class _Product(torch.autograd.Function):
         return grad_x, None, None, None, grad_a, grad_b, grad_dropped
 
 
-@as_written
+@outside_autocast_and_compile
 def routed_product(
     x: Tensor,
     routing: Routing,

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from shardtune.data.packs import Pack, Packing
 from shardtune.errors import UserError
-from shardtune.kernels.attention.segments import Visibility, upload
+from shardtune.kernels.attention.segments import Segments, upload
 from shardtune.kernels.loss import LogitTransform
 from shardtune.layers.attention import attend_within_packs
 from shardtune.layers.fused import GatedMLP
@@ -48,16 +48,16 @@ class PackedModel(nn.Module):
         for module in model.modules():
             if hasattr(module, "max_seq_len_cached") and "dynamic" in str(getattr(module, "rope_type", "")):
                 module.register_forward_pre_hook(_forget_longest_position, with_kwargs=True)
-        if packing.isolates:
+        if packing.padding_free:
             attend_within_packs(model)
             self._skip_unread_rows(getattr(decoder_layers(model)[-1], "mlp", None))
 
     def forward(self, pack: Pack) -> Tensor:
         inputs = {"input_ids": upload(pack.input_ids, self.device), "use_cache": False}
         sources = upload(pack.sources, self.device)
-        if self.packing.isolates:
+        if self.packing.padding_free:
             inputs["position_ids"] = upload(pack.positions, self.device)
-            inputs["visibility"] = Visibility(pack.paths, pack.own_counts, self.device)
+            inputs["segments"] = Segments(pack.paths, pack.own_counts, self.device)
             self._read_rows = upload(np.unique(pack.sources), self.device)
         logits = self.model(**inputs).logits
         hidden, self._hidden = self._hidden, None

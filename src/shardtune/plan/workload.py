@@ -48,7 +48,7 @@ def assumed_workload(options: Options, length: int, packing: Packing, ranks: int
     step = examples * tokens
     steps = options.max_steps or _ASSUMED_STEPS
     sizes = step, step, tokens, tokens, length, length
-    return Workload(steps, *sizes, packing.isolates, examples, step // length, length, training=training)
+    return Workload(steps, *sizes, packing.padding_free, examples, step // length, length, training=training)
 
 
 def own_loop_workload(length: int, training: bool) -> Workload:
@@ -58,7 +58,7 @@ def own_loop_workload(length: int, training: bool) -> Workload:
 
 def measured_workload(options: Options, data: Data, packing: Packing, ranks: int, training: bool) -> Workload:
     lengths = data.train.lengths
-    if not packing.isolates and _sequences_of_an_example(options) == 2:
+    if not packing.padding_free and _sequences_of_an_example(options) == 2:
         lengths = 2 * data.train.sequence_lengths
     steps: Steps | list[list[int]] = [list(range(min(len(lengths), 512)))]
     if training:
@@ -81,12 +81,12 @@ def measured_workload(options: Options, data: Data, packing: Packing, ranks: int
         longest_evaluated=min(2 * evaluated, data.max_length) if options.objective == "kto" else evaluated,
         sequence=sequence,
         context=float(lengths.astype(float) @ data.train.sequence_lengths / lengths.sum()),
-        packable=packing.isolates,
+        packable=packing.padding_free,
         examples=sum(-(-len(indices) // ranks) for indices in sampled) / len(sampled),
         sequences=-(-max(map(len, sampled)) // ranks) * _sequences_of_an_example(options),
         shortest=max(1, int(data.train.sequence_lengths.min())),
         sharing=sum(map(len, pack.paths)) / pack.input_ids.size,
-        exact=len(sampled) == len(steps) and packing.regime(1) == packing.regime(sequence),
+        exact=len(sampled) == len(steps) and packing.rope_bucket(1) == packing.rope_bucket(sequence),
         training=training,
     )
 

@@ -12,7 +12,7 @@ SAVE_SECONDS = 15 * 60
 DEFAULT_INTERVAL = 500
 
 
-class Cadence:
+class Intervals:
     def __init__(self, options: Options, steps: Steps, has_evaluation_data: bool) -> None:
         self._options, self._steps = options, steps
         self._evaluates = has_evaluation_data and options.eval_strategy != "no"

@@ -16,7 +16,7 @@ from shardtune.parallel.ranks import Ranks
 from shardtune.plan.hardware import peak_memory_bytes
 from shardtune.runs.history import History, Record
 from shardtune.runs.saver import Saver
-from shardtune.training.intervals import Cadence
+from shardtune.training.intervals import Intervals
 from shardtune.training.step import Engine
 
 FAILED_STEPS_LIMIT = 5
@@ -28,7 +28,7 @@ class Loop:
     engine: Engine
     data: Data
     steps: Steps
-    cadence: Cadence
+    intervals: Intervals
     history: History
     saver: Saver
     ranks: Ranks
@@ -37,18 +37,18 @@ class Loop:
     def run(self) -> None:
         history = self.history
         # A signal may have saved a step before its evaluation ended.
-        if self.cadence.evaluates_after(history.step) and "eval_loss" not in history.records[-1]:
+        if self.intervals.evaluates_after(history.step) and "eval_loss" not in history.records[-1]:
             history.amend(evaluate_all(self.engine, self.data, self.options))
             history.rewrite()
             self.report(history.records[-1])
         while history.step < len(self.steps) and not self._is_out_of_patience():
             self._step(history.step)
             is_best = False
-            if self.cadence.evaluates_after(history.step):
+            if self.intervals.evaluates_after(history.step):
                 history.amend(evaluate_all(self.engine, self.data, self.options))
                 is_best = history.evaluations_since_best() == 0
             # Checkpoints of a failing run would push out the ones from before it failed.
-            if self.cadence.saves_after(history.step, is_best) and not history.failed_steps():
+            if self.intervals.saves_after(history.step, is_best) and not history.failed_steps():
                 self.saver.request()
             history.flush()
             self.report(history.records[-1])
@@ -73,7 +73,7 @@ class Loop:
 
     def _is_out_of_patience(self) -> bool:
         patience, history = self.options.early_stopping_patience, self.history
-        if not patience or not self.cadence.evaluates_after(history.step):
+        if not patience or not self.intervals.evaluates_after(history.step):
             return False
         if is_out := history.evaluations_since_best() >= patience:
             notice(f"Stopping early at step {history.step}: no lower eval_loss in {patience} evaluation(s).")

@@ -35,7 +35,7 @@ from shardtune.runs.history import METRICS, History, Record, read_records
 from shardtune.runs.identity import Identity, identify
 from shardtune.runs.resume import Start, choose_start, pinned_inputs, run_to_continue
 from shardtune.runs.saver import Saver
-from shardtune.training.intervals import Cadence
+from shardtune.training.intervals import Intervals
 from shardtune.training.loop import Loop, evaluate_all
 from shardtune.training.out_of_memory import explaining_memory, release_memory, with_leaner_plans
 from shardtune.training.planning import Setup, Shortfall, choose_setup
@@ -87,7 +87,7 @@ def _train(
     options, source, data = inputs
     steps = Steps(data.train, options)
     options = options.model_copy(update={"warmup_steps": float(warmup_steps(options, len(steps)))})
-    cadence = Cadence(options, steps, bool(data.evals))
+    intervals = Intervals(options, steps, bool(data.evals))
     folder = RunFolder(Path(options.output_dir))
     try:
         set_stage("opening output_dir")
@@ -109,7 +109,7 @@ def _train(
         run: _Run | None = None
         with explaining_memory(setup, options, ranks, lambda: bool(run and run.has_begun)):
             engine = Engine(options, source, data, steps, setup.placement, ranks, token_rows)
-            run = _Run(options, ranks, data, steps, cadence, folder, identity, start, setup, engine)
+            run = _Run(options, ranks, data, steps, intervals, folder, identity, start, setup, engine)
             return run.train(callback, watch)
     finally:
         folder.unlock()
@@ -174,7 +174,7 @@ class _Run:
     ranks: Ranks
     data: Data
     steps: Steps
-    cadence: Cadence
+    intervals: Intervals
     folder: RunFolder
     identity: Identity
     start: Start
@@ -199,9 +199,11 @@ class _Run:
         store = CheckpointStore(self.folder.path, state, history, ranks, options.save_total_limit, self._describe, copy)
         reporter = Reporter(options, history, len(self.steps), self.run_id, callback, ranks.is_first)
         watch.before_exit = reporter.interrupt
-        with contextlib.closing(reporter), Saver(store, history, ranks, self.cadence.save_seconds, watch) as saver:
+        with contextlib.closing(reporter), Saver(store, history, ranks, self.intervals.save_seconds, watch) as saver:
             try:
-                Loop(options, engine, self.data, self.steps, self.cadence, history, saver, ranks, reporter.report).run()
+                Loop(
+                    options, engine, self.data, self.steps, self.intervals, history, saver, ranks, reporter.report
+                ).run()
             except RuntimeError as error:
                 if is_out_of_device_memory(error):
                     saver.save_now()

@@ -240,7 +240,7 @@ class Engine:
     def _try_largest_pack(self) -> None:
         """Meet the limit of memory now, not on the second day."""
         longest, length = int(self.data.train.lengths.max()), int(self.data.train.sequence_lengths.max())
-        room = max(longest, self.placement.pack_tokens if self.packing.isolates else 0)
+        room = max(longest, self.placement.pack_tokens if self.packing.padding_free else 0)
         lengths = [min(length, room - start) for start in range(0, room, length)]
         ids = self.data.largest_token_id + 1
         examples = [filler_example(max(2, tokens), index % ids) for index, tokens in enumerate(lengths)]

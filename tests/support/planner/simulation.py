@@ -154,9 +154,9 @@ def _gpu_routes(plan, allocations):
         allocations.resized(id(storage), size)
         return resize(storage, size)
 
-    def flash(query, key, value, visibility, _):
-        key, value = visibility.along_paths(key), visibility.along_paths(value)
-        return FlashAttention.apply(query, key, value, len(visibility.query_counts))
+    def flash(query, key, value, segments, _):
+        key, value = segments.along_paths(key), segments.along_paths(value)
+        return FlashAttention.apply(query, key, value, len(segments.query_counts))
 
     def efficient(query, key, value, mask, _dropout, **settings):
         """A GPU's kernel draws its dropout again in the backward pass, where a CPU's would keep the scores."""

@@ -5,7 +5,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from shardtune.kernels.attention import routes as attention
+from shardtune.kernels.attention import routes
 from shardtune.kernels.loss import LogitTransform
 from shardtune.layers import experts
 
@@ -14,7 +14,7 @@ _SMALL_BYTES = 2**18
 
 def answer_for_the_device():
     """Patch this process for good."""
-    check, route, pin = attention.flash_agrees, experts._route, torch.Tensor.pin_memory
+    check, route, pin = routes.flash_agrees, experts._route, torch.Tensor.pin_memory
     random = np.random.default_rng(0)
 
     def flash_agrees(*case):
@@ -33,7 +33,7 @@ def answer_for_the_device():
         return pin(tensor) if tensor.nbytes < _SMALL_BYTES else torch.empty_like(tensor, pin_memory=True)
 
     seeds = {}
-    patch.object(attention, "flash_agrees", flash_agrees).start()
+    patch.object(routes, "flash_agrees", flash_agrees).start()
     patch.object(experts, "_route", route_unevenly).start()
     patch.object(torch.Tensor, "pin_memory", pin_without_copying).start()
     patch("shardtune.model.packed.PackedModel._identify_transform", lambda *_: LogitTransform()).start()

@@ -10,8 +10,8 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 from shardtune.errors import UserError, is_out_of_device_memory
-from shardtune.kernels.attention.segments import Visibility
-from shardtune.kernels.attention.tiled import Scoring, tiled_attention
+from shardtune.kernels.attention.segments import Segments
+from shardtune.kernels.attention.tiled import ScoreOptions, tiled_attention
 from shardtune.kernels.compiled import eagerly
 
 
@@ -19,21 +19,21 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    visibility: Visibility,
-    scoring: Scoring,
+    segments: Segments,
+    options: ScoreOptions,
     sinks: Tensor | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
-    if scoring.window is not None and scoring.window >= max(visibility.key_counts):
-        scoring = Scoring(scoring.scale, None, scoring.softcap)
-    if scoring.softcap is None and sinks is None:
+    if options.window is not None and options.window >= max(segments.key_counts):
+        options = ScoreOptions(options.scale, None, options.softcap)
+    if options.softcap is None and sinks is None:
         if not dropout and _flash_applies(query, key, value):
-            return flash_attention(query, key, value, visibility, scoring)
-        if dropout or (scoring.window is None and not prefers_tiles(query)):
-            return attention_by_sequence(query, key, value, visibility, scoring, dropout)
+            return flash_attention(query, key, value, segments, options)
+        if dropout or (options.window is None and not prefers_tiles(query)):
+            return attention_by_sequence(query, key, value, segments, options, dropout)
     elif dropout:
         raise UserError("Attention dropout cannot be combined with soft-capping or sinks. Set it to 0 in config.json.")
-    return tiled_attention(query, key, value, visibility, scoring, sinks)
+    return tiled_attention(query, key, value, segments, options, sinks)
 
 
 def prefers_tiles(query: Tensor) -> bool:
@@ -60,34 +60,34 @@ def flash_agrees(device: torch.device, dtype: torch.dtype, heads: int, key_heads
     What it supports, and which back end serves it, differ between GPUs and between PyTorch versions.
     """
     generator = torch.Generator().manual_seed(0)
-    visibility = Visibility([np.arange(40), np.r_[:25, 40:60]], [40, 20], device)
+    segments = Segments([np.arange(40), np.r_[:25, 40:60]], [40, 20], device)
     *inputs, grad = (
         torch.randn(60, count, size, generator=generator).to(device, dtype)
         for count in (heads, key_heads, key_heads, heads)
     )
 
-    def results(route: Callable[..., Tensor], scoring: Scoring) -> Tensor:
+    def results(route: Callable[..., Tensor], options: Scoring) -> Tensor:
         leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-        out = route(*leaves, visibility, scoring)
+        out = route(*leaves, segments, options)
         return torch.cat([part.flatten().float() for part in (out, *torch.autograd.grad(out, leaves, grad))])
 
     # The hooks keep this check out of a surrounding recomputation.
     with eagerly(), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
-        for scoring in (Scoring(size**-0.5), Scoring(size**-0.5, window=9)):
+        for options in (ScoreOptions(size**-0.5), ScoreOptions(size**-0.5, window=9)):
             try:
-                found = results(flash_attention, scoring)
+                found = results(flash_attention, options)
             except RuntimeError as error:
                 # That says nothing about the kernel, and the plan has no room for the other routes.
                 if is_out_of_device_memory(error):
                     raise
                 return False
-            expected = results(tiled_attention, scoring)
+            expected = results(tiled_attention, options)
             if not (found - expected).norm() < 0.03 * expected.norm():
                 return False
     return True
 
 
-def flash_attention(query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, scoring: Scoring) -> Tensor:
+def flash_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: Scoring) -> Tensor:
     """One call for the pack. Flash attention aligns a causal mask to the last key, as a shared prefix needs."""
     from torch.nn.attention.varlen import varlen_attn
 
@@ -95,14 +95,14 @@ def flash_attention(query: Tensor, key: Tensor, value: Tensor, visibility: Visib
     grouped = {"enable_gqa": True} if "enable_gqa" in (varlen_attn.__kwdefaults__ or {}) else {}
     out = varlen_attn(
         query,
-        visibility.along_paths(key),
-        visibility.along_paths(value),
-        visibility.query_offsets,
-        visibility.key_offsets,
-        max(visibility.query_counts),
-        max(visibility.key_counts),
-        scale=scoring.scale,
-        window_size=(-1 if scoring.window is None else scoring.window - 1, 0),
+        segments.along_paths(key),
+        segments.along_paths(value),
+        segments.query_offsets,
+        segments.key_offsets,
+        max(segments.query_counts),
+        max(segments.key_counts),
+        scale=options.scale,
+        window_size=(-1 if options.window is None else options.window - 1, 0),
         **grouped,  # type: ignore[arg-type]
     )
     assert isinstance(out, Tensor)
@@ -110,24 +110,24 @@ def flash_attention(query: Tensor, key: Tensor, value: Tensor, visibility: Visib
 
 
 def attention_by_sequence(
-    query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, scoring: Scoring, dropout: float = 0.0
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: ScoreOptions, dropout: float = 0.0
 ) -> Tensor:
     """One call of PyTorch's attention for each sequence, which works on every device and dtype."""
-    key, value = visibility.along_paths(key), visibility.along_paths(value)
+    key, value = segments.along_paths(key), segments.along_paths(value)
     if not query.is_cpu:
         # The memory-efficient kernel, which is the one that V100 and T4 have, does not take grouped heads.
         key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
     outputs = []
     for segment in zip(
-        query.split(visibility.query_counts),
-        key.split(visibility.key_counts),
-        value.split(visibility.key_counts),
+        query.split(segments.query_counts),
+        key.split(segments.key_counts),
+        value.split(segments.key_counts),
         strict=True,
     ):
         queries, keys, values = (tensor.transpose(0, 1)[None] for tensor in segment)
-        mask = _mask(len(segment[0]), len(segment[1]), scoring.window, query.device)
+        mask = _mask(len(segment[0]), len(segment[1]), options.window, query.device)
         out = scaled_dot_product_attention(
-            queries, keys, values, mask, dropout, is_causal=mask is None, scale=scoring.scale, enable_gqa=query.is_cpu
+            queries, keys, values, mask, dropout, is_causal=mask is None, scale=options.scale, enable_gqa=query.is_cpu
         )
         outputs.append(out[0].transpose(0, 1))
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardtune.kernels.own_backward import as_written, first_order
+from shardtune.kernels.custom_ops import first_derivative_only, outside_autocast_and_compile
 
 # How much of a gradient is widened to fp32 at a time.
 _WIDENED_ELEMENTS = 2**23
@@ -23,7 +23,7 @@ class Tiles(NamedTuple):
     diagonal: Tensor
     # `[tiles, queries]`: the row to write, which for a repeated query is a spare one past the pack's end.
     targets: Tensor
-    # `[tiles]`: where each block's keys start in `Visibility.keys`.
+    # `[tiles]`: where each block's keys start in `Segments.keys`.
     first_key: Tensor
     key_count: int
 
@@ -43,7 +43,7 @@ class _RepeatRows(torch.autograd.Function):
         return tensor.index_select(0, rows)
 
     @staticmethod
-    @first_order
+    @first_derivative_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         total = grad.new_zeros(ctx.shape, dtype=torch.float32)
         step = max(1, _WIDENED_ELEMENTS // ctx.shape[1:].numel())
@@ -52,7 +52,7 @@ class _RepeatRows(torch.autograd.Function):
         return total.to(grad.dtype), None
 
 
-class Visibility:
+class Segments:
     """A pack is a run of segments, each the end of one sequence.
 
     A segment's path lists the pack's rows of that whole sequence: the prefix that it shares with earlier segments,
@@ -75,7 +75,7 @@ class Visibility:
     def key_offsets(self) -> Tensor:
         return upload(np.cumsum([0, *self.key_counts]), self.device, torch.int32)
 
-    @as_written
+    @outside_autocast_and_compile
     def along_paths(self, tensor: Tensor) -> Tensor:
         """`[tokens, ...]` to each path's rows, one path after another, which repeats a shared prefix."""
         return _RepeatRows.apply(tensor, self.keys) if self.shares_prefixes else tensor

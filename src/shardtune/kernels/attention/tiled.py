@@ -11,36 +11,36 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardtune.kernels.attention.segments import Tiles, Visibility
+from shardtune.kernels.attention.segments import Segments, Tiles
 from shardtune.kernels.compiled import kernel_varying
-from shardtune.kernels.own_backward import as_written, first_order
+from shardtune.kernels.custom_ops import first_derivative_only, outside_autocast_and_compile
 
 
 @dataclass(frozen=True)
-class Scoring:
+class ScoreOptions:
     scale: float
     window: int | None = None
     softcap: float | None = None
 
 
-def _scores(products: Tensor, diagonal: Tensor, columns: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor | float]:
+def _scores(products: Tensor, diagonal: Tensor, columns: Tensor, options: Scoring) -> tuple[Tensor, Tensor | float]:
     """Masked scores, and their derivative by the products."""
-    scores = products.float() * scoring.scale
-    slope: Tensor | float = scoring.scale
-    if scoring.softcap is not None:
-        bent = torch.tanh(scores / scoring.softcap)
-        scores, slope = bent * scoring.softcap, (1 - bent * bent) * scoring.scale
+    scores = products.float() * options.scale
+    slope: Tensor | float = options.scale
+    if options.softcap is not None:
+        bent = torch.tanh(scores / options.softcap)
+        scores, slope = bent * options.softcap, (1 - bent * bent) * options.scale
     scores = torch.where(columns <= diagonal, scores, -torch.inf)
-    if scoring.window is not None:
-        scores = torch.where(columns > diagonal - scoring.window, scores, -torch.inf)
+    if options.window is not None:
+        scores = torch.where(columns > diagonal - options.window, scores, -torch.inf)
     return scores, slope
 
 
 @kernel_varying(0, 1)
 def _softmax(
-    products: Tensor, diagonal: Tensor, columns: Tensor, sinks: Tensor | None, scoring: Scoring
+    products: Tensor, diagonal: Tensor, columns: Tensor, sinks: Tensor | None, options: ScoreOptions
 ) -> tuple[Tensor, Tensor]:
-    scores, _ = _scores(products, diagonal, columns, scoring)
+    scores, _ = _scores(products, diagonal, columns, options)
     peak = scores.amax(dim=1, keepdim=True)
     if sinks is not None:
         peak = torch.maximum(peak, sinks)
@@ -53,10 +53,10 @@ def _softmax(
 
 @kernel_varying(0, 1)
 def _softmax_backward(
-    products: Tensor, grad: Tensor, diagonal: Tensor, columns: Tensor, log_total: Tensor, scoring: Scoring
+    products: Tensor, grad: Tensor, diagonal: Tensor, columns: Tensor, log_total: Tensor, options: ScoreOptions
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The weights again, the gradient of the products, and the weighted mean of `grad`."""
-    scores, slope = _scores(products, diagonal, columns, scoring)
+    scores, slope = _scores(products, diagonal, columns, options)
     weights = torch.exp(scores - log_total)
     mean = (weights * grad).sum(dim=1, keepdim=True)
     return weights.to(grad.dtype), (weights * (grad - mean) * slope).to(grad.dtype), mean
@@ -68,12 +68,12 @@ class _Gather:
     The query heads that share a key head become extra rows, so keys are never repeated.
     """
 
-    def __init__(self, tiles: Tiles, visibility: Visibility, heads: int, key_heads: int) -> None:
+    def __init__(self, tiles: Tiles, segments: Segments, heads: int, key_heads: int) -> None:
         device = tiles.queries.device
         head = torch.arange(key_heads, device=device)[:, None]
         columns = torch.arange(tiles.key_count, device=device)
         # Keys past the end of a path are masked, so any row will do for them.
-        keys = visibility.keys[(tiles.first_key[:, None] + columns).clamp_(max=len(visibility.keys) - 1)]
+        keys = segments.keys[(tiles.first_key[:, None] + columns).clamp_(max=len(segments.keys) - 1)]
         self.queries, self.targets, self.keys = (
             (rows[:, None, :] * key_heads + head).flatten() for rows in (tiles.queries, tiles.targets, keys)
         )
@@ -98,11 +98,11 @@ class _Gather:
         return per_head.float().view(self.key_heads, 1, -1).expand(self.shape).reshape(-1, 1)
 
 
-def _gathers(visibility: Visibility, query: Tensor, key: Tensor, window: int | None) -> Any:
+def _gathers(segments: Segments, query: Tensor, key: Tensor, window: int | None) -> Any:
     # A CPU's blocks should stay in its cache; a GPU's should be large enough to hide the launches.
     most_scores = (2**21 if query.is_cpu else 2**26) // query.shape[1]
-    for tiles in visibility.tiles(window, most_scores):
-        yield _Gather(tiles, visibility, query.shape[1], key.shape[1])
+    for tiles in segments.tiles(window, most_scores):
+        yield _Gather(tiles, segments, query.shape[1], key.shape[1])
 
 
 class _TiledAttention(torch.autograd.Function):
@@ -113,30 +113,30 @@ class _TiledAttention(torch.autograd.Function):
         key: Tensor,
         value: Tensor,
         sinks: Tensor | None,
-        visibility: Visibility,
-        scoring: Scoring,
+        segments: Segments,
+        options: ScoreOptions,
     ) -> Tensor:
         out = query.new_empty(len(query) + 1, query.shape[1], value.shape[2])
         log_totals = []
-        for gather in _gathers(visibility, query, key, scoring.window):
+        for gather in _gathers(segments, query, key, options.window):
             products = gather.read(query, gather.queries) @ gather.read(key, gather.keys).mT
             row_sinks = None if sinks is None else gather.per_row(sinks)
-            weights, log_total = _softmax(products.flatten(0, 1), gather.diagonal, gather.columns, row_sinks, scoring)
+            weights, log_total = _softmax(products.flatten(0, 1), gather.diagonal, gather.columns, row_sinks, options)
             gather.write(out, weights.view_as(products) @ gather.read(value, gather.keys))
             log_totals.append(log_total)
-        ctx.visibility, ctx.scoring = visibility, scoring
+        ctx.segments, ctx.options = segments, options
         ctx.save_for_backward(query, key, value, sinks, *log_totals)
         return out
 
     @staticmethod
-    @first_order
+    @first_derivative_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, sinks, *log_totals = ctx.saved_tensors
         grad = grad.contiguous()
         grad_query = query.new_empty(len(query) + 1, *query.shape[1:])
         grad_key, grad_value = (torch.zeros_like(tensor, dtype=torch.float32) for tensor in (key, value))
         grad_sinks = torch.zeros_like(sinks, dtype=torch.float32) if ctx.needs_input_grad[3] else None
-        gathers = _gathers(ctx.visibility, query, key, ctx.scoring.window)
+        gathers = _gathers(ctx.segments, query, key, ctx.options.window)
         for gather, log_total in zip(gathers, log_totals, strict=True):
             queries, keys = gather.read(query, gather.queries), gather.read(key, gather.keys)
             # Repeated queries read the spare row, whose gradient is zero.
@@ -148,7 +148,7 @@ class _TiledAttention(torch.autograd.Function):
                 gather.diagonal,
                 gather.columns,
                 log_total,
-                ctx.scoring,
+                ctx.options,
             )
             weights, grad_products = weights.view_as(products), grad_products.view_as(products)
             gather.write(grad_query, grad_products @ keys)
@@ -160,13 +160,13 @@ class _TiledAttention(torch.autograd.Function):
         return grad_query[:-1], grad_key, grad_value, grad_sinks, None, None
 
 
-@as_written
+@outside_autocast_and_compile
 def tiled_attention(
-    query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, scoring: Scoring, sinks: Tensor | None = None
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: ScoreOptions, sinks: Tensor | None = None
 ) -> Tensor:
-    if query.dtype == torch.float16 and scoring.scale < 1:
+    if query.dtype == torch.float16 and options.scale < 1:
         # The products are stored before they are scaled, and could pass fp16's range. A power of two rounds nothing.
-        early_scale = 2.0 ** math.floor(math.log2(scoring.scale))
-        query, scoring = query * early_scale, replace(scoring, scale=scoring.scale / early_scale)
+        early_scale = 2.0 ** math.floor(math.log2(options.scale))
+        query, options = query * early_scale, replace(options, scale=options.scale / early_scale)
     tensors = (tensor.contiguous() for tensor in (query, key, value))
-    return _TiledAttention.apply(*tensors, sinks, visibility, scoring)[:-1]
+    return _TiledAttention.apply(*tensors, sinks, segments, options)[:-1]

@@ -11,7 +11,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def as_written(function: Callable[P, R]) -> Callable[P, R]:
+def outside_autocast_and_compile(function: Callable[P, R]) -> Callable[P, R]:
     """Keep a caller's autocast, which would mix dtypes, and `torch.compile`, which can lose gradients in 2.11, out."""
 
     @functools.wraps(function)
@@ -23,6 +23,6 @@ def as_written(function: Callable[P, R]) -> Callable[P, R]:
     return torch._disable_dynamo(call)
 
 
-def first_order(backward: Callable[..., R]) -> Callable[..., R]:
+def first_derivative_only(backward: Callable[..., R]) -> Callable[..., R]:
     """A second derivative is an error, since it would be incomplete."""
-    return once_differentiable(as_written(backward))
+    return once_differentiable(outside_autocast_and_compile(backward))
