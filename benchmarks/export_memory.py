@@ -17,7 +17,8 @@ import psutil
 import torch
 from safetensors.torch import save_file
 
-from shardtune.adapters.peft_files import CONFIG_FILE, WEIGHTS_FILE, peft_config, peft_key
+from shardtune.adapters.names import peft_key
+from shardtune.adapters.peft_files import CONFIG_FILE, WEIGHTS_FILE, peft_config
 from shardtune.adapters.tuning import Tuning, adaptable
 from shardtune.base.source import ModelSource
 from shardtune.config.options import Options

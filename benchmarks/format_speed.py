@@ -17,9 +17,8 @@ from shardtune.adapters.choice import choose_tuning
 from shardtune.base.source import ModelSource
 from shardtune.config.options import Options
 from shardtune.data.packs import Packing, build_pack, filler_example
-from shardtune.kernels.allocator import tune_host_memory
-from shardtune.kernels.compiled import set_compiled
-from shardtune.layers.frozen import Frozen, set_matmul
+from shardtune.kernels.cpu import tune_host_memory
+from shardtune.layers.frozen import Frozen
 from shardtune.model.assembly import DTYPES, assemble
 from shardtune.parallel.placement import Placement
 from shardtune.parallel.ranks import join_ranks
@@ -49,7 +48,7 @@ FORMATS = {
 }
 
 
-def random_model(name, folder, dtype, ranks):
+def random_model(name, matmul, folder, dtype, ranks):
     stored = {} if isinstance(FORMATS[name], str) else {"quantization_config": FORMATS[name]}
     (folder / "config.json").write_text(json.dumps(LLAMA_2_7B | {"num_hidden_layers": 1, "vocab_size": 256} | stored))
     options = Options(model=str(folder), quantization="none" if stored else FORMATS[name])
@@ -59,7 +58,8 @@ def random_model(name, folder, dtype, ranks):
         # Checkpoints have MXFP4 only for experts.
         return source.expected_format(replace(matrix, name=f"mlp.experts.{matrix.name}") if name == "MXFP4" else matrix)
 
-    model, root = assemble(source, choose_tuning(options, source)[0], formats, dtype, Placement(), ranks, Packing())
+    tuning, _ = choose_tuning(options, source)
+    model, root = assemble(source, tuning, formats, dtype, Placement(compile=True), ranks, Packing(), matmul)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.fill_(0.01)
@@ -84,15 +84,13 @@ def main():
     if arguments.matmul:
         rows[f"nf4, matmul {arguments.matmul}"] = ("nf4", arguments.matmul)
     ranks, pack = join_ranks(), build_pack([filler_example(arguments.tokens)], [0], Packing())
-    set_compiled(True)
     tune_host_memory()
     with tempfile.TemporaryDirectory() as folder:
         dtype = DTYPES[arguments.precision]
-        models = {name: random_model(format, Path(folder), dtype, ranks) for name, (format, _) in rows.items()}
+        models = {name: random_model(*row, Path(folder), dtype, ranks) for name, row in rows.items()}
     seconds = dict.fromkeys(models, float("inf"))
     for _ in range(arguments.rounds):
         for name, model in models.items():
-            set_matmul(model, rows[name][1])
             started = time.perf_counter()
             loss = model(pack).sum()
             loss.backward()

@@ -17,7 +17,7 @@ import torch
 from benchmarks.checks import simulate
 from shardtune.parallel.cluster import Task
 from shardtune.parallel.devices import claim_device
-from shardtune.parallel.shard import local
+from shardtune.parallel.mesh import local
 from shardtune.plan.memory import CUDA_CONTEXT_BYTES, NCCL_BYTES
 from shardtune.training.optimizer import Optimizer
 from tests.support import stand_in

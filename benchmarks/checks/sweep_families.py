@@ -24,7 +24,8 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from shardtune.adapters.choice import choose_tuning
-from shardtune.base.families import REFUSED, check_family, packing_for
+from shardtune.base.families import check_family, packing_for
+from shardtune.base.families import family as family_record
 from shardtune.base.skeleton import auto_class
 from shardtune.base.source import ModelSource
 from shardtune.config.options import Options
@@ -32,8 +33,9 @@ from shardtune.data.example import Example, TokenSequence
 from shardtune.data.packs import build_pack
 from shardtune.errors import UserError
 from shardtune.kernels.attention.segments import Segments
-from shardtune.layers.attention import attend_within_packs
-from shardtune.layers.fused import fuse_modules
+from shardtune.kernels.settings import EAGER
+from shardtune.layers.attention import PackInputs, allow_packs, masks_for_a_pack
+from shardtune.model.fusion import fuse_modules
 from tests.support.families import tiny_config, tiny_family
 from tests.support.first_step import ROWS, assert_same_step, first_step, load_reference, reference_step
 from tests.support.models import randomize
@@ -51,8 +53,8 @@ def one_line(error: Exception) -> str:
 
 def refusal(family: str, folder: Path) -> str | None:
     """From config.json alone."""
-    if family in REFUSED:
-        return REFUSED[family]
+    if refusal := family_record(family).refusal:
+        return refusal
     tiny_config(family).save_pretrained(folder)
     options = Options(model=str(folder))
     try:
@@ -81,11 +83,12 @@ def check_switch(family: str, change: dict[str, bool]) -> None:
         examples = [Example((TokenSequence(*[np.append(tokens, 0)] * 2),)) for tokens in ids]
         pack = build_pack(examples, [0, 1], packing)
         fuse_modules(model)
-        attend_within_packs(model)
-        inputs = {"input_ids": torch.tensor(pack.input_ids), "position_ids": torch.tensor(pack.positions)}
+        allow_packs(model)
+        inputs = {"input_ids": torch.tensor(pack.input_ids), "position_ids": torch.tensor(pack.position_ids)}
         segments = Segments(pack.paths, pack.own_counts, torch.device("cpu"))
-        logits = model(**inputs, segments=segments, use_cache=False).logits[0]
-        packed = logits[pack.sources[pack.predictions]]
+        with masks_for_a_pack():
+            logits = model(**inputs, pack=PackInputs(segments, EAGER), use_cache=False).logits[0]
+        packed = logits[pack.prediction_rows[pack.token_predictions]]
         assert (packed - torch.cat(alone)).abs().max() < 1e-3, f"a pack differs with {change}"
 
 

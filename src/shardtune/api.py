@@ -78,13 +78,11 @@ def load(model: str | os.PathLike[str], *, wait_seconds: float = 60, **options: 
     ranks = watch_own_loop(resolved.stall_timeout)
     with transferring("reading the model's config"):
         source = ModelSource(resolved)
-    resolved = resolved.model_copy(
-        update={
-            "precision": choose_precision(resolved, source.config, ranks.device),
-            # The caller's batches are unknown, so leave them as much memory as possible.
-            "layout": "shard" if resolved.layout == "auto" else resolved.layout,
-            "max_length": resolved.max_length or min(2048, source.context_length or 2048),
-        }
+    resolved = resolved.settled(
+        precision=choose_precision(resolved, source.config, ranks.device),
+        # The caller's batches are unknown, so leave them as much memory as possible.
+        layout="shard" if resolved.layout == "auto" else resolved.layout,
+        max_length=resolved.max_length or min(2048, source.context_length or 2048),
     )
     loaded = load_model(resolved, source, plan_run(resolved, source, None, ranks).placement, ranks)
     # A recomputed layer would add to the cache twice. `generate` has its own setting, and keeps its cache.

@@ -4,11 +4,10 @@ import pytest
 import torch
 
 from shardtune.adapters.choice import choose_tuning
+from shardtune.base.families import _TABLE
 from shardtune.base.source import ModelSource
 from shardtune.config.options import Options
 from shardtune.errors import UserError
-from shardtune.layers.attention import PackAttention, attend_within_packs
-from shardtune.layers.fused import GatedMLP, RMSNorm
 from shardtune.model.build import build_model
 from tests.support.commands import run_ranks
 from tests.support.families import tiny_config, tiny_family
@@ -64,23 +63,6 @@ def source_for(folder, family, **changes):
     return options, ModelSource(options)
 
 
-@pytest.mark.parametrize(
-    ("family", "fused"),
-    [
-        *((family, {RMSNorm, GatedMLP, PackAttention}) for family in ("llama", "qwen2", "granite", "gemma3_text")),
-        # Llama's code, but for the function that rotates.
-        ("helium", {GatedMLP}),
-        ("ernie4_5", {RMSNorm, GatedMLP}),
-        ("gpt2", set()),
-    ],
-)
-def test_modules_are_fused_where_their_code_is_known(family, fused, tmp_path):
-    options, source = source_for(tmp_path, family)
-    model = build_model(source, choose_tuning(options, source)[0], source.dtype, source.expected_format)
-    attend_within_packs(model)
-    assert {type(module) for module in model.modules()} & {RMSNorm, GatedMLP, PackAttention} == fused
-
-
 def test_the_bias_that_picks_experts_stays_in_fp32(tmp_path):
     options, source = source_for(tmp_path, "deepseek_v3")
     model = build_model(source, choose_tuning(options, source)[0], torch.bfloat16, source.expected_format)
@@ -99,3 +81,8 @@ def test_the_bias_that_picks_experts_stays_in_fp32(tmp_path):
 def test_a_model_that_would_see_its_labels_is_refused(family, changes, tmp_path):
     with pytest.raises(UserError, match=f"{family} model.*its own label"):
         choose_tuning(*source_for(tmp_path, family, **changes))
+
+
+def test_each_family_has_one_record():
+    names = [name for _, row in _TABLE for name in row.split()]
+    assert len(names) == len(set(names))

@@ -42,10 +42,14 @@ def test_every_label_is_predicted_once_from_its_own_context(seed):
         assert len(pack.examples) == 1 or pack.input_ids.size <= limit
         assert len({packing.rope_bucket(max(map(len, examples[index].sequences))) for index in pack.examples}) == 1
         context = {row: path[: place + 1] for path in pack.paths for place, row in enumerate(path)}
-        assert all(pack.positions.flat[row] == len(path) - 1 for row, path in context.items())
-        for owner, part in enumerate(part for index in pack.examples for part in examples[index].sequences):
-            own = pack.predictions[pack.owners == owner]
-            found = [(pack.input_ids.flat[context[pack.sources[k]]].tolist(), pack.labels[k]) for k in own]
+        assert all(pack.position_ids.flat[row] == len(path) - 1 for row, path in context.items())
+        parts = [part for index in pack.examples for part in examples[index].sequences]
+        ends = np.cumsum([part.trained_tokens for part in parts])
+        for part, own in zip(parts, np.split(pack.token_predictions, ends[:-1]), strict=True):
+            rows, labels = pack.prediction_rows[own], pack.prediction_labels[own]
+            found = [
+                (pack.input_ids.flat[context[row]].tolist(), label) for row, label in zip(rows, labels, strict=True)
+            ]
             assert sorted(found) == predictions_of(part)
 
 

@@ -12,10 +12,11 @@ import pytest
 import torch
 
 import shardtune.kernels
-from shardtune.kernels import compiled, eight_bit
+from shardtune.kernels import eight_bit
 from shardtune.kernels.activation import gated, gated_backward_
 from shardtune.kernels.attention.segments import Segments
 from shardtune.kernels.attention.tiled import ScoreOptions, tiled_attention
+from shardtune.kernels.compiled import Kernel, _Compiled
 from shardtune.kernels.decode import decode_groups
 from shardtune.kernels.loss import FrozenHeadLoss, LogitTransform
 from shardtune.kernels.norm import rms_norm
@@ -24,13 +25,6 @@ from tests.support.devices import DEVICE, NEEDS_GPU
 
 pytestmark = [pytest.mark.gpu, NEEDS_GPU, pytest.mark.skipif("STAND_IN_VALUES" in os.environ, reason="runs eagerly")]
 TABLE = tuple(np.linspace(-1, 1, 16).tolist())
-
-
-@pytest.fixture(autouse=True)
-def compiling():
-    compiled.set_compiled(True)
-    yield
-    compiled.set_compiled(False)
 
 
 @pytest.fixture
@@ -44,43 +38,42 @@ def call_every_kernel(dtype):
 
     codes, scale = torch.zeros(96, 48, dtype=torch.uint8, device=DEVICE), torch.ones(96, 1, device=DEVICE)
     for bits, table, zero in ((4, TABLE, 0), (4, "integer", scale), (3, "integer", 4), (8, "e4m3", 0)):
-        decode_groups(codes, scale, zero, bits, table, dtype)
+        decode_groups(codes, scale, zero, bits, table, dtype, compiled=True)
 
-    rms_norm(leaf(40, 64), leaf(64), 1e-5).sum().backward()
-    query, key = rotate(leaf(40, 4, 16), leaf(40, 2, 16), leaf(40, 16).detach(), leaf(40, 16).detach())
+    rms_norm(leaf(40, 64), leaf(64), 1e-5, compiled=True).sum().backward()
+    query, key = rotate(leaf(40, 4, 16), leaf(40, 2, 16), leaf(40, 16).detach(), leaf(40, 16).detach(), compiled=True)
     segments = Segments([np.arange(40)], [40], DEVICE)
-    tiled_attention(query, key, key, segments, ScoreOptions(0.25, 9, 30.0), leaf(4)).sum().backward()
+    tiled_attention(query, key, key, segments, ScoreOptions(0.25, 9, 30.0), leaf(4), compiled=True).sum().backward()
 
     labels = torch.zeros(40, dtype=torch.int64, device=DEVICE)
     for hidden in (leaf(40, 64), leaf(40, 64).detach()):
-        FrozenHeadLoss(hidden, labels, LogitTransform(cap=30.0)).add_slab(leaf(96, 64), None, 0)
+        FrozenHeadLoss(hidden, labels, LogitTransform(cap=30.0), compiled=True).add_slab(leaf(96, 64), None, 0)
 
     with torch.no_grad():
         for activation in ("silu", "gelu_tanh"):
             gate_up = leaf(40, 128).detach()
-            gated_backward_(gated(gate_up, activation), gate_up, activation)
+            gated_backward_(gated(gate_up, activation, compiled=True), gate_up, activation, compiled=True)
         for name, narrow in eight_bit.FORMATS.items():
             if name == "int8" or torch.cuda.get_device_capability() >= divmod(eight_bit.LEAST_CAPABILITY[name], 10):
-                eight_bit.eight_bit_matmul(leaf(48, 64), leaf(96, 64).T, narrow)
+                eight_bit.eight_bit_matmul(leaf(48, 64), leaf(96, 64).T, narrow, compiled=True)
 
 
 def declared_kernels():
-    names = [found.name for found in pkgutil.iter_modules(shardtune.kernels.__path__, "shardtune.kernels.")]
-    functions = {value for name in names for value in vars(importlib.import_module(name)).values() if callable(value)}
-    dispatch = gated.__code__
-    return {function.__wrapped__ for function in functions if getattr(function, "__code__", None) is dispatch}
+    names = [found.name for found in pkgutil.walk_packages(shardtune.kernels.__path__, "shardtune.kernels.")]
+    values = [value for name in names for value in vars(importlib.import_module(name)).values()]
+    return {value.eager for value in values if isinstance(value, Kernel)}
 
 
 def test_every_kernel_compiles(dtype, monkeypatch):
-    ran, call = set(), compiled._Compiled.__call__
+    ran, call = set(), _Compiled.__call__
 
-    def noting(kernel, args):
-        result = call(kernel, args)
+    def noting(kernel, *args):
+        result = call(kernel, *args)
         # Only code that Inductor generated is replayed.
         ran.update([kernel._function] if kernel._replays else [])
         return result
 
-    monkeypatch.setattr(compiled._Compiled, "__call__", noting)
+    monkeypatch.setattr(_Compiled, "__call__", noting)
     call_every_kernel(dtype)
     assert ran == declared_kernels()
 
@@ -88,8 +81,8 @@ def test_every_kernel_compiles(dtype, monkeypatch):
 @pytest.mark.parametrize(("bits", "table"), [(4, TABLE), (4, "integer"), (8, "e4m3")], ids=["table", "integer", "fp8"])
 def test_decoding_allocates_only_its_result(bits, table, dtype):
     codes, scale = torch.zeros(2**16, 32, dtype=torch.uint8, device=DEVICE), torch.ones(2**16, 1, device=DEVICE)
-    decode_groups(codes, scale, 0, bits, table, dtype)
+    decode_groups(codes, scale, 0, bits, table, dtype, compiled=True)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    weights = decode_groups(codes, scale, 0, bits, table, dtype)
+    weights = decode_groups(codes, scale, 0, bits, table, dtype, compiled=True)
     assert torch.cuda.max_memory_allocated() - before == weights.nbytes

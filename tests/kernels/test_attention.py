@@ -6,7 +6,6 @@ import torch
 
 from shardtune.data.example import Example, TokenSequence
 from shardtune.data.packs import Packing, build_pack
-from shardtune.kernels import compiled
 from shardtune.kernels.attention.routes import attend, attention_by_sequence, flash_agrees
 from shardtune.kernels.attention.segments import Segments
 from shardtune.kernels.attention.tiled import ScoreOptions, tiled_attention
@@ -102,13 +101,10 @@ def test_a_shared_prefix_gets_its_gradient_in_one_rounding():
     torch.testing.assert_close(key.grad[:8].cpu().double(), exact, atol=0, rtol=2**-8)
 
 
-def test_the_check_of_flash_attention_compiles_nothing_and_passes_a_lack_of_memory_on(monkeypatch):
+def test_the_check_of_flash_attention_passes_a_lack_of_memory_on(monkeypatch):
     def run_out(*_):
-        assert not compiled._enabled
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
-    monkeypatch.setattr(compiled, "_enabled", True)
     monkeypatch.setattr("shardtune.kernels.attention.routes.flash_attention", run_out)
     with pytest.raises(torch.OutOfMemoryError):
         flash_agrees(DEVICE, torch.bfloat16, 3, 1, 24)
-    assert compiled._enabled

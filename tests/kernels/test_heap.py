@@ -1,6 +1,6 @@
 import torch
 
-from shardtune.kernels.allocator import MOST_IDLE_BYTES, HeapLimit, resident_bytes, tune_host_memory
+from shardtune.kernels.cpu import MOST_IDLE_BYTES, HeapLimit, resident_bytes, tune_host_memory
 from tests.support.commands import run_ranks
 
 BLOCK = 2**24

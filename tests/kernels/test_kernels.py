@@ -8,12 +8,12 @@ from torch.nn import functional
 
 from shardtune.errors import UserError
 from shardtune.kernels import eight_bit
-from shardtune.kernels.compiled import set_compiled
 from shardtune.kernels.loss import FrozenHeadLoss, LogitTransform, combine_slabs, score_trained_slab
 from shardtune.kernels.low_rank import LowRank
 from shardtune.kernels.matmul import linear
 from shardtune.kernels.norm import rms_norm
 from shardtune.kernels.projection import project
+from shardtune.kernels.settings import KernelSettings
 from shardtune.layers.frozen import Stacked
 from shardtune.quant.weight import FrozenWeight, WeightFormat
 from tests.support.devices import DEVICE
@@ -24,9 +24,7 @@ CUBES = tuple(torch.linspace(-1, 1, 16).pow(3).tolist())
 
 @pytest.fixture(params=[False, True], ids=["eager", "compiled"])
 def compiled(request):
-    set_compiled(request.param)
-    yield
-    set_compiled(False)
+    return request.param
 
 
 @pytest.fixture(autouse=True)
@@ -72,7 +70,7 @@ def test_decoding_is_exact(format, compiled):
         values = codes.cpu().view(torch.float8_e4m3fn).float().to(DEVICE)
     else:
         values = torch.tensor(format.table, device=DEVICE)[codes.long()]
-    assert torch.equal(weight.decode(), values * scale[:, group])
+    assert torch.equal(weight.decode(compiled=compiled), values * scale[:, group])
 
 
 @pytest.mark.parametrize("bits", range(1, 9))
@@ -113,7 +111,9 @@ def test_adapters_of_any_ranks_share_an_input(seed):
 
 def test_a_retained_graph_gives_its_gradient_again(compiled):
     source, weight = leaf(40, 64), torch.randn(9, 32, device=DEVICE)
-    loss = project(source.clone(), [FrozenWeight.from_values(weight)], activation="silu").sum()
+    loss = project(
+        source.clone(), [FrozenWeight.from_values(weight)], activation="silu", settings=KernelSettings(compiled)
+    ).sum()
     [expected] = torch.autograd.grad((functional.silu(source[:, :32]) * source[:, 32:] @ weight.T).sum(), source)
     for retain_graph in (True, True, False):
         torch.testing.assert_close(torch.autograd.grad(loss, source, retain_graph=retain_graph)[0], expected)
@@ -124,13 +124,14 @@ def test_a_compiled_kernel_follows_each_calls_values_and_layout(compiled):
     for _ in range(30):
         rows, epsilon, strided = pick.choice([2, 9, 32]), pick.choice([1e-5, 0.5]), pick.random() < 0.5
         x, weight = leaf(rows, 64)[:, 32:] if strided else leaf(rows, 32), leaf(32)
-        assert_same_function(rms_norm(x, weight, epsilon), functional.rms_norm(x, [32], weight, epsilon), [x, weight])
+        found = rms_norm(x, weight, epsilon, compiled=compiled)
+        assert_same_function(found, functional.rms_norm(x, [32], weight, epsilon), [x, weight])
 
 
 @pytest.mark.parametrize("seed", range(24))
 def test_a_weight_gives_the_same_product_in_tiles(seed, monkeypatch):
     pick = random.Random(seed)
-    monkeypatch.setattr("shardtune.kernels.projection.CPU_TILE_BYTES", 2 ** pick.randint(12, 18))
+    monkeypatch.setattr("shardtune.kernels.projection.TILE_BYTES", 2 ** pick.randint(12, 18))
     rows, columns = pick.randint(1, 400), pick.randint(1, 700)
     group = pick.choice([1, 6, 32, 128, columns])
     format = WeightFormat(columns, torch.float32, pick.choice([2, 3, 4, 8]), group, has_zero=pick.random() < 0.5)
@@ -170,14 +171,16 @@ def test_loss_over_slabs(compiled):
     expected = -functional.cross_entropy(logits, labels, reduction="none")
     # The last slab's only row is a label.
     slabs = [(head[start : start + 40], bias[start : start + 40], start) for start in (0, 40)]
-    frozen = FrozenHeadLoss(hidden, labels, transform)
+    frozen = FrozenHeadLoss(hidden, labels, transform, compiled)
     for slab in slabs:
         frozen.add_slab(*slab)
     grad = torch.randn(23, device=DEVICE)
     for found, leaves in (
-        (frozen.log_probabilities(), [hidden]),
+        (frozen.logprobs(), [hidden]),
         (
-            combine_slabs([score_trained_slab(hidden, labels, *slab, transform) for slab in slabs], transform),
+            combine_slabs(
+                [score_trained_slab(hidden, labels, *slab, transform, compiled) for slab in slabs], transform
+            ),
             [hidden, head, bias],
         ),
     ):

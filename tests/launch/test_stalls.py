@@ -36,15 +36,15 @@ def in_step_four(code, rank=1):
         PATCH: f"""
 import os, subprocess, sys, time
 from hashlib import pbkdf2_hmac
-from shardtune.training.step import Engine
-compute = Engine.compute_gradients
+from shardtune.training.trainer import Trainer
+compute = Trainer.compute_gradients
 
-def compute_gradients(engine, step, indices):
-    if step == 3 and engine.ranks.rank == {rank}:
+def compute_gradients(trainer, step, examples):
+    if step == 3 and trainer.ranks.rank == {rank}:
         {code}
-    return compute(engine, step, indices)
+    return compute(trainer, step, examples)
 
-Engine.compute_gradients = compute_gradients
+Trainer.compute_gradients = compute_gradients
 """
     }
 

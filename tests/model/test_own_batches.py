@@ -101,8 +101,8 @@ def share_of_a_small_update_that_shows(folder):
     x = torch.randn(4096, layer.in_features).bfloat16()
     before = layer(x).float()
     layer.lora_B.normal_()
-    layer.lora_B.mul_(3e-4 * before.std() / (layer.scale * x.float() @ layer.lora_A.T @ layer.lora_B.T).std())
-    update = layer.scale * x.float() @ layer.lora_A.T @ layer.lora_B.T
+    layer.lora_B.mul_(3e-4 * before.std() / (layer.lora.scale * x.float() @ layer.lora_A.T @ layer.lora_B.T).std())
+    update = layer.lora.scale * x.float() @ layer.lora_A.T @ layer.lora_B.T
     return float(((layer(x) - before) * update).sum() / update.square().sum())
 
 

@@ -7,9 +7,9 @@ import torch
 from peft.optimizers import create_loraplus_optimizer
 from safetensors.torch import load_file, save_file
 
-from shardtune.parallel.shard import local
+from shardtune.parallel.mesh import local
 from tests.support.commands import flags, read_metrics, run_cli, run_ranks, train
-from tests.support.first_step import ROWS, assert_same_step, build_engine, first_steps, load_reference, reference_step
+from tests.support.first_step import ROWS, assert_same_step, build_trainer, first_steps, load_reference, reference_step
 from tests.support.models import tiny_model, write_rows
 from tests.support.reference import assert_same_adapter, load_peft, mean_loss, write_adapter
 
@@ -96,16 +96,16 @@ def test_a_checkpoint_continues_with_the_embedding_that_its_adapter_brought(llam
 
 
 def steps_with_an_overflow_on_one_rank(model, shard_adapters):
-    engine = build_engine(model, placement={"shard_adapters": shard_adapters}, precision="fp16", max_steps=2)
+    run, trainer = build_trainer(model, placement={"shard_adapters": shard_adapters}, precision="fp16", max_steps=2)
     history = []
     for step in range(2):
-        norm = engine.prepared.model.model.norm
-        factor = math.inf if (step, engine.ranks.rank) == (0, 1) else 1
+        norm = trainer.prepared.model.model.norm
+        factor = math.inf if (step, trainer.ranks.rank) == (0, 1) else 1
         with norm.register_full_backward_hook(lambda _, grads, __, factor=factor: (grads[0] * factor,)):
-            engine.compute_gradients(step, range(len(ROWS)))
-        engine.apply_gradients(step)
-        moved = any(local(tensor).any() for name, tensor in engine.trainable().items() if name.endswith("_B"))
-        history.append((engine.overflowed, engine.optimizer.loss_scale, moved))
+            trainer.compute_gradients(step, list(run.data.train))
+        trainer.apply_gradients(2e-4)
+        moved = any(local(tensor).any() for name, tensor in trainer.trainable().items() if name.endswith("_B"))
+        history.append((trainer.overflowed, trainer.optimizer.loss_scale, moved))
     return history
 
 

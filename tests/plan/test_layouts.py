@@ -7,7 +7,11 @@ import torch
 
 from shardtune.config.options import Options
 from shardtune.parallel.placement import Placement
+from shardtune.training.evaluation import in_batches
+from shardtune.training.schedule import learning_rates
+from shardtune.training.startup import load_trainer
 from tests.support.commands import run_ranks
+from tests.support.first_step import run_with
 from tests.support.models import tiny_model, token_rows, write_rows
 from tests.support.reference import assert_same_steps, load_base, load_peft, reference_run, write_adapter
 
@@ -39,26 +43,18 @@ PLACEMENTS = {
 
 
 def train_with_each(options, placements):
-    from shardtune.base.source import ModelSource
-    from shardtune.data.prepare import prepare_data
-    from shardtune.data.steps import Steps
-    from shardtune.parallel.ranks import join_ranks
-    from shardtune.training.step import Engine
-
-    ranks, source = join_ranks(), ModelSource(options)
-    data = prepare_data(options, source.context_length)
-    steps, runs = Steps(data.train, options), []
+    runs = []
     for fields in placements:
-        engine = Engine(options, source, data, steps, Placement(**fields), ranks)
-        engine.begin(None)
+        run = run_with(options, Placement(**fields))
+        trainer, rate = load_trainer(run), learning_rates(options, run.steps)
         runs.append([])
-        for step in range(len(steps)):
-            runs[-1].append(
-                engine.compute_gradients(step, steps[step]) | {"learning_rate": engine.apply_gradients(step)}
-            )
+        for step in range(len(run.steps)):
+            metrics = trainer.compute_gradients(step, [run.data.train[index] for index in run.steps[step]])
+            trainer.apply_gradients(rate(step))
+            runs[-1].append(metrics | {"learning_rate": rate(step)})
             if step == 0:
                 # A forward pass alone must leave nothing behind for the next step.
-                engine.evaluate(data.train)
+                trainer.evaluate(in_batches(run.data.train))
     return runs
 
 

@@ -14,7 +14,7 @@ from shardtune.base.source import ModelSource
 from shardtune.commands.export import export_run
 from shardtune.config.export_options import ExportOptions
 from shardtune.config.options import Options
-from shardtune.parallel.shard import local
+from shardtune.parallel.mesh import local
 from tests.support.commands import run_ranks, train
 from tests.support.models import token_rows, write_rows
 from tests.support.quantized import FORMATS, quantized_model, qwen1_model

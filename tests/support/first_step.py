@@ -1,4 +1,4 @@
-"""One step of the engine, without a run around it, and the same step in Transformers and PEFT."""
+"""One step of the trainer, without a run around it, and the same step in Transformers and PEFT."""
 
 import zlib
 from copy import deepcopy
@@ -13,10 +13,13 @@ from shardtune.base.source import ModelSource
 from shardtune.config.options import Options
 from shardtune.data.prepare import prepare_data
 from shardtune.data.steps import Steps
+from shardtune.parallel.mesh import local, local_rows
 from shardtune.parallel.placement import Placement
 from shardtune.parallel.ranks import join_ranks
-from shardtune.parallel.shard import local, local_rows
-from shardtune.training.step import Engine
+from shardtune.training.planning import Setup
+from shardtune.training.resolution import Run
+from shardtune.training.result_files import ResultFiles
+from shardtune.training.startup import load_trainer, score_reference
 from tests.support.models import token_rows
 from tests.support.reference import log_probability
 
@@ -24,29 +27,40 @@ from tests.support.reference import log_probability
 ROWS = token_rows(4, prefix=7, shortest=3, longest=16)
 
 
-def build_engine(model, rows=ROWS, placement=None, **settings):
+def run_with(options, placement, rows=None):
+    """A run with this placement, which no plan has chosen."""
     ranks = join_ranks()
-    defaults = {"precision": "fp32", "batch_size": len(rows), "shuffle": False}
-    options = Options(model=str(model), **defaults | settings).resolved()
     source = ModelSource(options)
     data = prepare_data(options, source.context_length, rows=rows)
-    placement = Placement(**{"shard_ranks": ranks.world_size} | (placement or {}))
-    return Engine(options, source, data, Steps(data.train, options), placement, ranks)
+    setup = Setup({}, options.precision, placement, "")
+    return Run(options.settled(max_length=data.max_length), source, data, Steps(data.train, options), setup, ranks)
+
+
+def build_trainer(model, rows=ROWS, placement=None, **settings):
+    defaults = {"precision": "fp32", "batch_size": len(rows), "shuffle": False}
+    options = Options(model=str(model), **defaults | settings).resolved()
+    run = run_with(options, Placement(**{"shard_ranks": join_ranks().world_size} | (placement or {})), rows)
+    trainer = load_trainer(run)
+    score_reference(trainer, run, None)
+    return run, trainer
+
+
+def move_adapters(trainer):
+    """Move a fresh adapter from zero, so that all of it shows."""
+    for name, tensor in trainer.trainable().items():
+        noise = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
+        local(tensor).add_(noise[slice(*local_rows(tensor))].to(local(tensor).device), alpha=0.02)
 
 
 def first_step(model, output=None, rows=ROWS, placement=None, **settings):
-    """The metrics of a step on all rows. A fresh adapter is first moved from zero, so that all of it shows."""
-    engine = build_engine(model, rows, placement, **settings)
-    if engine.objective.needs_reference:
-        engine.begin(None)
+    """The metrics of a step on all rows."""
+    run, trainer = build_trainer(model, rows, placement, **settings)
     if "adapter" not in settings and settings.get("tune") != "full":
-        for name, tensor in engine.trainable().items():
-            noise = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
-            local(tensor).add_(noise[slice(*local_rows(tensor))].to(local(tensor).device), alpha=0.02)
-    metrics = engine.compute_gradients(0, range(len(rows)))
+        move_adapters(trainer)
+    metrics = trainer.compute_gradients(0, [run.data.train[index] for index in range(len(rows))])
     if output:
-        engine.save_model(output)
-    return metrics | {"packed": engine.packing.padding_free}
+        ResultFiles(trainer.prepared, run.data).save_model(output)
+    return metrics | {"packed": trainer.model.packing.padding_free}
 
 
 def first_steps(cases):

@@ -76,15 +76,15 @@ def test_early_stopping(tmp_path, options, held_out, stops):
 
 NAN_ON_SECOND_RANK = """
 import math, os
-from shardtune.training.step import Engine
-compute, run_packs = Engine.compute_gradients, Engine._run_packs
+from shardtune.training.trainer import Trainer
+compute, run_packs = Trainer.compute_gradients, Trainer._run_packs
 
-def compute_gradients(engine, step, indices):
-    engine.is_poisoned = os.environ["RANK"] == "1" and step + 1 in {steps}
-    return compute(engine, step, indices)
+def compute_gradients(trainer, step, examples):
+    trainer.is_poisoned = os.environ["RANK"] == "1" and step + 1 in {steps}
+    return compute(trainer, step, examples)
 
-Engine.compute_gradients = compute_gradients
-Engine._run_packs = lambda engine, *args: run_packs(engine, *args) * (math.nan if engine.is_poisoned else 1)
+Trainer.compute_gradients = compute_gradients
+Trainer._run_packs = lambda trainer, *args: run_packs(trainer, *args) * (math.nan if trainer.is_poisoned else 1)
 """
 
 

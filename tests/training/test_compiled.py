@@ -39,11 +39,10 @@ def test_new_lengths_compile_nothing_new(llama, tmp_path):
 
 NORMALIZE = """
 import torch
-from shardtune.kernels.compiled import set_compiled
 from shardtune.kernels.norm import rms_norm
-set_compiled(True)
 x, weight = torch.randn(9, 64), torch.randn(64)
-torch.testing.assert_close(rms_norm(x, weight, 1e-5), torch.nn.functional.rms_norm(x, [64], weight, 1e-5))
+found = rms_norm(x, weight, 1e-5, compiled=True)
+torch.testing.assert_close(found, torch.nn.functional.rms_norm(x, [64], weight, 1e-5))
 """
 
 

@@ -22,10 +22,10 @@ from shardtune.parallel.placement import Placement
 from shardtune.parallel.ranks import Ranks
 from shardtune.reporting import plot
 from shardtune.reporting.progress import ProgressDisplay
-from shardtune.training import step as engine
 from shardtune.training.out_of_memory import explaining_memory
 from shardtune.training.planning import Setup
 from shardtune.training.run import run_training
+from shardtune.training.trainer import Trainer
 from tests.support.commands import flags, read_metrics, run_cli, run_ranks, train
 from tests.support.interruptions import checkpoint_steps, in_python, results
 from tests.support.models import token_rows, write_rows, write_token_rows
@@ -93,7 +93,7 @@ def stop_while_evaluating(options):
         signal.raise_signal(signal.SIGTERM)
         time.sleep(60)
 
-    engine.Engine.evaluate = evaluate
+    Trainer.evaluate = evaluate
     with pytest.raises(Stopped, match="after step 1"):
         run_training(options)
 

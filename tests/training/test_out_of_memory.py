@@ -17,7 +17,7 @@ LEANER = "goes on with a leaner plan"
 
 
 # Several plans come before the first that recomputes.
-RECOMPUTES, IS_RESTARTED = "engine.placement.recompute_layers", "earlier_notes()"
+RECOMPUTES, IS_RESTARTED = "trainer.placement.recompute_layers", "earlier_notes()"
 
 
 def failing(rank, step, fits=IS_RESTARTED):
@@ -26,18 +26,18 @@ def failing(rank, step, fits=IS_RESTARTED):
         PATCH: f"""
 import torch
 from shardtune.parallel.restart import earlier_notes
-from shardtune.training.step import Engine
-compute = Engine.compute_gradients
+from shardtune.training.trainer import Trainer
+compute = Trainer.compute_gradients
 
 def fail(*_):
     raise torch.OutOfMemoryError("CUDA out of memory.")
 
-def compute_gradients(engine, step, indices):
-    if (engine.ranks.rank, step + 1) == ({rank}, {step}) and not {fits}:
-        engine.prepared.model.model.layers[1].mlp.register_forward_hook(fail)
-    return compute(engine, step, indices)
+def compute_gradients(trainer, step, examples):
+    if (trainer.ranks.rank, step + 1) == ({rank}, {step}) and not {fits}:
+        trainer.prepared.model.model.layers[1].mlp.register_forward_hook(fail)
+    return compute(trainer, step, examples)
 
-Engine.compute_gradients = compute_gradients
+Trainer.compute_gradients = compute_gradients
 """
     }
 

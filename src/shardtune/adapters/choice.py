@@ -6,6 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from shardtune.adapters.names import PREFIX
 from shardtune.adapters.peft_files import (
     CONFIG_FILE,
     join_slabs,
@@ -13,7 +14,7 @@ from shardtune.adapters.peft_files import (
     vocabulary_paths,
     whole_tensors,
 )
-from shardtune.adapters.tuning import PREFIX, Tuning
+from shardtune.adapters.tuning import Tuning
 from shardtune.base.families import check_family, check_vocabulary
 from shardtune.base.source import ModelSource
 from shardtune.checkpoints.manifest import is_checkpoint, read_checkpoint_weights

@@ -1,8 +1,7 @@
-"""PEFT's adapter files, and the names that our trained parameters have in them."""
+"""Reading PEFT's adapter files, and describing an adapter in their terms."""
 
 import json
 import pickle
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
@@ -17,9 +16,20 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-from shardtune.adapters.names import logical_name
+from shardtune.adapters.names import (
+    LORA_B,
+    PREFIX,
+    TOKEN_ROWS,
+    adapted_module,
+    is_lora,
+    is_token_rows,
+    logical_name,
+    name_in_base,
+    peft_key,
+    split_key,
+)
 from shardtune.adapters.qwen1_names import adapter_from_original
-from shardtune.adapters.tuning import PREFIX, Adapter, Tuning, has_suffix, module_path
+from shardtune.adapters.tuning import Adapter, Tuning, has_suffix, module_path
 from shardtune.base.matrices import find_matrices
 from shardtune.base.source import ModelSource
 from shardtune.checkpoints.manifest import is_checkpoint, read_checkpoint_weights
@@ -28,29 +38,9 @@ from shardtune.errors import UserError
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
-_SUFFIXES = {
-    "lora_A": "lora_A.weight",
-    "lora_B": "lora_B.weight",
-    "token_rows": "token_adapter.trainable_tokens_delta",
-}
 
 # Ours alone. A checkpoint's config has them, and an adapter's does not.
 PRIVATE_SETTINGS = ("vocab_size", "vocabulary_from")
-# What PEFT's wrappers add to the name of a module's own weight or bias.
-_WRAPPERS = re.compile(r"\.(token_adapter|base_layer|original_module|modules_to_save)(?=\.)")
-
-_AFTER_THE_MODULE = re.compile(r"(?=\.(?:lora_|token_adapter|base_layer|modules_to_save|weight$|bias$)|$)")
-
-
-def peft_key(name: str, target_parameters: list[str]) -> str:
-    """The key in the adapter file for one of our trained parameters."""
-    path, _, attribute = logical_name(name).rpartition(".")
-    if path in target_parameters:
-        # PEFT wraps a module once for each of its adapted parameters, the first innermost.
-        holder = path.rpartition(".")[0]
-        siblings = [target for target in target_parameters if target.rpartition(".")[0] == holder]
-        path = holder + ".base_layer" * (len(siblings) - 1 - siblings.index(path))
-    return f"{PREFIX}{path}.{_SUFFIXES.get(attribute, attribute)}"
 
 
 def join_slabs(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
@@ -141,19 +131,22 @@ def _under_current_names(tensors: dict[str, Tensor], skeleton: PreTrainedModel) 
     modules = {path for path, _ in skeleton.named_modules()}
 
     def rename(key: str) -> str:
-        path, rest = _AFTER_THE_MODULE.split(key, maxsplit=1)
-        path = path.removeprefix(PREFIX)
+        path, rest = split_key(key)
         moved = rename_source_key(f"{path}.weight", renamings, [])[0].removesuffix(".weight")
         return PREFIX + moved + rest if path not in modules and moved in modules else key
 
     return {rename(key): tensor for key, tensor in tensors.items()}
 
 
+def _adds_to_base(key: str) -> bool:
+    return is_lora(key) or is_token_rows(key)
+
+
 def whole_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The tensors that replace the base's, by their names in the base."""
     # A trained copy comes last, and so wins over the frozen original.
-    keys = sorted((key for key in tensors if not re.search(r"\.lora_|tokens_delta", key)), key=len, reverse=True)
-    return {_WRAPPERS.sub("", key).removeprefix(PREFIX): tensors[key] for key in keys}
+    keys = sorted((key for key in tensors if not _adds_to_base(key)), key=len, reverse=True)
+    return {name_in_base(key): tensors[key] for key in keys}
 
 
 def vocabulary_paths(model: PreTrainedModel) -> list[str]:
@@ -169,28 +162,29 @@ def starting_values(
         if parameter.requires_grad:
             shapes.setdefault(logical_name(name), [0, *parameter.shape[1:]])[0] += len(torch.atleast_1d(parameter))
     vocabulary = vocabulary_paths(model)
-    values, unused = whole_tensors(tensors), {key for key in tensors if re.search(r"\.lora_|tokens_delta", key)}
+    values, unused = whole_tensors(tensors), {key for key in tensors if _adds_to_base(key)}
     for name, shape in shapes.items():
         if (key := peft_key(name, tuning.target_parameters)) in tensors:
             values[name] = tensors[key]
             unused.discard(key)
             found = list(torch.atleast_1d(tensors[key]).shape)
             # Tokens may have been added since.
-            may_grow = name.rpartition(".")[0] in vocabulary and ".lora_" not in name
+            may_grow = name.rpartition(".")[0] in vocabulary and not is_lora(name)
             if found[1:] != shape[1:] or found[0] > shape[0] or (found[0] < shape[0] and not may_grow):
                 raise UserError(f"adapter {adapter} is for another model: {key} has shape {found}, not {shape}.")
-        elif not name.endswith(".token_rows"):
+        elif not is_token_rows(name):
             raise UserError(f"adapter {adapter} lacks the tensor {key}.")
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if head.slabs is embedding.slabs and f"{vocabulary[1]}.weight" in values:
         values.setdefault(f"{vocabulary[0]}.weight", values[f"{vocabulary[1]}.weight"])
     if head.token_rows is embedding.token_rows:
-        unused.discard(peft_key(f"{vocabulary[1]}.token_rows", []))
+        unused.discard(peft_key(f"{vocabulary[1]}.{TOKEN_ROWS}", []))
     places = shapes.keys() | model.state_dict().keys() | {f"{path}.weight" for path in vocabulary}
     unused |= {PREFIX + name for name in values.keys() - places}
     # `all-linear` in PEFT also wraps a vision tower, which text leaves as it started.
-    idle = {key.partition(".lora_")[0] for key in unused if ".lora_B" in key and not tensors[key].any()}
+    b_keys = [key for key in unused if key == peft_key(f"{adapted_module(key)}.{LORA_B}", [])]
+    idle = {adapted_module(key) for key in b_keys if not tensors[key].any()}
     is_multimodal = model.config.get_text_config() is not model.config
-    if misplaced := sorted(key for key in unused if not (is_multimodal and key.partition(".lora_")[0] in idle)):
+    if misplaced := sorted(key for key in unused if not (is_multimodal and adapted_module(key) in idle)):
         raise UserError(f"adapter {adapter} is for another model: this one has no place for {misplaced[0]}.")
     return values

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from shardtune.base.families import WITHOUT_ADAPTERS
+from shardtune.adapters.names import adapted_module, is_lora
+from shardtune.base.families import family
 from shardtune.base.matrices import Matrix, find_matrices
 from shardtune.config.options import ModelOptions
 from shardtune.errors import UserError
 
-# An adapter's tensors and its config, and what PEFT puts before each tensor's name.
+# An adapter's tensors and its config.
 Adapter = tuple[dict[str, Tensor], dict[str, Any]]
-PREFIX = "base_model.model."
 
 # Settings of PEFT that change what an adapter computes, with the value at which they do not.
 _UNSUPPORTED = {
@@ -46,7 +46,7 @@ def has_suffix(path: str, suffixes: Iterable[str]) -> bool:
 
 @dataclass(frozen=True)
 class Tuning:
-    """The default trains nothing."""
+    """Which parameters are trained, and the shape of their adapters. The default trains nothing."""
 
     full: bool = False
     r: int = 16
@@ -108,7 +108,7 @@ class Tuning:
                 raise UserError(f"the adapter has {name} = {config[name]!r}, which shardtune cannot train.")
         if (start := str(config.get("init_lora_weights"))).lower().startswith(_BASE_CHANGING):
             raise UserError(f"the adapter has init_lora_weights = {start!r}. Convert it to plain LoRA in PEFT.")
-        adapted = {key.partition(".lora_")[0].removeprefix(PREFIX) for key in keys if ".lora_" in key}
+        adapted = {adapted_module(key) for key in keys if is_lora(key)}
         candidates = adaptable(skeleton)
         parameters = [
             path
@@ -137,6 +137,12 @@ class Tuning:
     def scale(self, path: str) -> float:
         rank = self.rank(path)
         return _from_pattern(self.alpha_pattern, path, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
+
+    @property
+    def is_only_lora(self) -> bool:
+        """Whether the model with its adapters switched off is the base."""
+        changes_weights = self.full or self.modules_to_save or self.trainable_token_indices
+        return not (changes_weights or self.vocab_size or self.vocabulary_from)
 
     def trains_whole(self, path: str) -> bool:
         return self.full or is_saved_whole(path, self.modules_to_save)
@@ -167,7 +173,7 @@ def adaptable(skeleton: PreTrainedModel) -> dict[str, Matrix | None]:
         path, _, attribute = name.rpartition(".")
         if matrix := matrices.get(name):
             is_module = matrix.role == "head" or is_plain_linear(skeleton.get_submodule(path))
-            if WITHOUT_ADAPTERS.get(skeleton.config.model_type) not in path.split("."):
+            if family(skeleton.config.model_type).without_adapters not in path.split("."):
                 found[path if is_module else name] = matrix
         elif attribute == "weight" and parameter.ndim == 2 and has_suffix(path, ("gate", "router")):
             found[name] = Matrix(name, parameter.shape[0], parameter.shape[1], role="router")

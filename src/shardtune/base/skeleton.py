@@ -71,3 +71,8 @@ def _fill_buffers(module: nn.Module, owner: PreTrainedModel) -> None:
     # Some families fill a buffer from the initializer of a module above it.
     if any(not buffer.is_meta for buffer in module.buffers()):
         owner._init_weights(module)
+
+
+def meta_parameter(*shape: int, dtype: torch.dtype = torch.float32, trained: bool = True) -> nn.Parameter:
+    """Return a parameter that has no memory yet."""
+    return nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), requires_grad=trained)

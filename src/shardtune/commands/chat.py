@@ -50,7 +50,7 @@ def chat_with_run(run_dir: Path, options: ChatOptions) -> None:
         raise UserError("chat runs in one process. Start it without a launcher.")
     length = min(_PLANNED_PROMPT + options.max_new_tokens, source.context_length or 2**31)
     precision = choose_precision(run, source.config, ranks.device)
-    run = run.model_copy(update={"precision": precision, "max_length": length, "compile": False})
+    run = run.settled(precision=precision, max_length=length, compile=False)
     plan = plan_run(run, source, None, ranks, training=False)
     model = load_model(run, source, plan.placement, ranks).eval()
     _decode_if_it_fits(model, plan, DTYPES[run.precision])

@@ -28,7 +28,7 @@ def make_plan(options: Options) -> Plan:
         precision = gpu_precision(machine.gpu.has_bf16, source.config)
     else:
         precision = choose_precision(options, source.config, torch.device("cpu"))
-    options = options.model_copy(update={"precision": precision})
+    options = options.settled(precision=precision)
     return choose(Planner(options, source, take_inventory(options, source, data), machine, data))
 
 

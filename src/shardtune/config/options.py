@@ -4,7 +4,19 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ByteSize, ConfigDict, Field, create_model
 
+from shardtune.config.objective_traits import ObjectiveTraits
+
 Switch = Literal["auto"] | bool
+
+# Each has its loss in the file of its name in `training/objectives/`.
+OBJECTIVES = {
+    "sft": ObjectiveTraits("replies", mean_over="tokens", dropout=True),
+    "dpo": ObjectiveTraits("pairs", ("reference", "beta", "loss_type", "label_smoothing")),
+    "orpo": ObjectiveTraits("pairs", ("beta",)),
+    "kto": ObjectiveTraits(
+        "labelled", ("reference", "beta", "desirable_weight", "undesirable_weight"), crosses_examples=True
+    ),
+}
 
 
 def option(default: Any, description: str, **bounds: Any) -> Any:
@@ -81,7 +93,7 @@ class DataOptions(_Group):
 class TrainingOptions(_Group):
     """Training"""
 
-    objective: Literal["sft", "dpo", "orpo", "kto"] = option("sft", "What to optimize.")
+    objective: Literal[*OBJECTIVES] = option("sft", "What to optimize.")  # type: ignore[valid-type]
     beta: float = option(0.1, "DPO and KTO: the pull towards the reference. ORPO: the odds ratio's weight.", gt=0)
     reference: str = option(
         "start", "DPO and KTO compare with: the model at the `start`, its `base`, or a named adapter or model."
@@ -128,6 +140,10 @@ class TrainingOptions(_Group):
     matmul: Literal["default", "int8", "fp8"] = option(
         "default", "Multiply by the frozen base in 8 bits: faster, and changes the result slightly."
     )
+
+    @property
+    def objective_traits(self) -> ObjectiveTraits:
+        return OBJECTIVES[self.objective]
 
 
 class HardwareOptions(_Group):
@@ -179,6 +195,10 @@ class Options(OutputOptions, HardwareOptions, TrainingOptions, DataOptions, Mode
         from shardtune.config.resolve import resolve
 
         return self.model_copy(update=resolve(self))
+
+    def settled(self, **values: Any) -> Self:
+        """Return a copy with values that only the model, the data or the machine can tell, such as `precision`."""
+        return self.model_copy(update=values)
 
 
 # Built by a call because `from` is a keyword. These are translated away, so a run does not have them.

@@ -4,22 +4,24 @@ import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from shardtune.config.options import OBJECTIVES, Options
 from shardtune.errors import UserError
-
-if TYPE_CHECKING:
-    from shardtune.config.options import Options
 
 ADAPTER_SHAPE = {"lora_r": "r", "lora_alpha": "lora_alpha", "use_rslora": "use_rslora", "use_dora": "use_dora"}
 FIXED_BY_ADAPTER = (*ADAPTER_SHAPE, "lora_target_modules", "lora_modules_to_save")
 LORA_OPTIONS = (*FIXED_BY_ADAPTER, "lora_dropout", "loraplus_lr_ratio")
 _NOT_PATHS = {("chat_template", "none"), ("reference", "start"), ("reference", "base")}
 SCHEDULES_WITHOUT_WARMUP = ("constant", "epoch_decay")
+_LEARNING_RATES = {
+    "lora": {"supervised": 2e-4, "preference": 2e-5},
+    "full": {"supervised": 2e-5, "preference": 2e-6},
+}
 
 
-def resolve(options: "Options") -> dict[str, Any]:
-    """The values to fill in. Resolving the result again changes nothing."""
+def resolve(options: Options) -> dict[str, Any]:
+    """Return the values to fill in. Resolving the result again changes nothing."""
     if not options.model:
         raise UserError("no model is given. Add --model with a hub name or a local folder.")
     for names, reason in without_effect(options):
@@ -31,24 +33,19 @@ def resolve(options: "Options") -> dict[str, Any]:
     return _defaults(options) | _absolute_paths(options) | _adapter_shape(options)
 
 
-def is_given(options: "Options", name: str) -> bool:
+def is_given(options: Options, name: str) -> bool:
     return name in options.model_fields_set and getattr(options, name) not in (None, [], {}, 0)
 
 
-def without_effect(options: "Options") -> Iterator[tuple[tuple[str, ...], str]]:
-    objective = f"with objective {options.objective}"
+def without_effect(options: Options) -> Iterator[tuple[tuple[str, ...], str]]:
+    """Yield groups of options that would do nothing beside the others, each with the reason."""
     if options.tune == "full":
         yield LORA_OPTIONS, "with tune full, which trains no adapters"
-    if options.objective == "sft":
-        yield ("beta",), objective
-    if options.objective not in ("dpo", "kto"):
-        yield ("reference",), objective
-    if options.objective != "dpo":
-        yield ("loss_type", "label_smoothing"), objective
+    of_any_objective = dict.fromkeys(name for traits in OBJECTIVES.values() for name in traits.options)
+    unread = tuple(name for name in of_any_objective if name not in options.objective_traits.options)
+    yield unread, f"with objective {options.objective}"
     if options.loss_type == "ipo":
         yield ("label_smoothing",), "with loss_type ipo"
-    if options.objective != "kto":
-        yield ("desirable_weight", "undesirable_weight"), objective
     if options.batch_tokens:
         yield ("batch_size",), "beside batch_tokens"
     if options.lr_scheduler_type in SCHEDULES_WITHOUT_WARMUP:
@@ -59,7 +56,7 @@ def without_effect(options: "Options") -> Iterator[tuple[tuple[str, ...], str]]:
         yield ("eval_steps",), f"with eval_strategy {options.eval_strategy}"
 
 
-def _check_needs(options: "Options") -> None:
+def _check_needs(options: Options) -> None:
     for name in ("load_best_model_at_end", "early_stopping_patience"):
         if is_given(options, name) and options.eval_strategy == "no":
             raise UserError(f"{name} needs evaluation, and eval_strategy is no. Remove one of the two.")
@@ -84,10 +81,10 @@ def _check_needs(options: "Options") -> None:
         raise UserError("lora_target_modules is empty. Name some modules, or all-linear.")
 
 
-def _defaults(options: "Options") -> dict[str, Any]:
-    rate = (2e-4, 2e-5, 2e-6)[(options.tune == "full") + (options.objective != "sft")]
+def _defaults(options: Options) -> dict[str, Any]:
+    kind = "preference" if options.objective_traits.is_preference else "supervised"
     defaults = {
-        "learning_rate": rate,
+        "learning_rate": _LEARNING_RATES[options.tune][kind],
         "batch_size": None if options.batch_tokens else 8,
         # Otherwise it stays open until the number of steps is known.
         "warmup_steps": 0 if options.lr_scheduler_type in SCHEDULES_WITHOUT_WARMUP else None,
@@ -97,8 +94,8 @@ def _defaults(options: "Options") -> dict[str, Any]:
     return {name: value for name, value in defaults.items() if getattr(options, name) is None}
 
 
-def _absolute_paths(options: "Options") -> dict[str, Any]:
-    """So that `run.yaml` means the same from any folder."""
+def _absolute_paths(options: Options) -> dict[str, Any]:
+    """Return the local paths made absolute, so that `run.yaml` means the same from any folder."""
     paths: dict[str, Any] = {"output_dir": _absolute(options.output_dir)}
     for name in ("model", "adapter", "dataset_dir", "chat_template", "resume_from_checkpoint", "reference"):
         value = getattr(options, name)
@@ -120,7 +117,7 @@ def _absolute_if_local(value: str) -> str:
     return _absolute(value) if os.path.exists(_absolute(value)) else value  # noqa: PTH110
 
 
-def _adapter_shape(options: "Options") -> dict[str, Any]:
+def _adapter_shape(options: Options) -> dict[str, Any]:
     if not options.adapter or options.tune == "full":
         return {}
     try:

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from shardtune.config.adapter_folder import adapter_folder
+from shardtune.config.options import OBJECTIVES
 from shardtune.config.resolve import LORA_OPTIONS
 from shardtune.config.run_file import LEDGER, RUN_FILE, read_run_settings
 from shardtune.config.settings import Setting, Settings
@@ -78,7 +79,8 @@ def result_settings(folder: Path, given: Settings) -> Settings:
         steps = sorted(folder.glob("checkpoint-*[0-9]"), key=lambda path: (len(path.name), path.name))
         way_out = f"Finish the run, or name a checkpoint such as {steps[-1]}." if steps else "Finish the run first."
         raise UserError(f"{folder} holds no trained model yet. {way_out}")
-    if _value(stored, "objective") in ("dpo", "kto") and "objective" not in given:
+    traits = OBJECTIVES.get(str(_value(stored, "objective")))
+    if traits and traits.needs_reference and "objective" not in given:
         own["reference"] = Setting(_reference_of(stored, is_whole_model="model" in own), f"{folder / RUN_FILE}")
     kept = {name: setting for name, setting in stored.items() if name not in dropped}
     return _without_moved_revision(kept, given) | own | given

@@ -4,11 +4,12 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from shardtune.data.balance import PrefixTree, balanced_groups
-from shardtune.data.example import IGNORED, Example, TokenSequence
+from shardtune.data.example import Example, TokenSequence
 
 # Attention may copy a shared prefix's keys for each sequence, so a pack's sequences, counted whole, are limited too.
 MOST_SHARING = 4
@@ -20,45 +21,136 @@ def no_rope_scaling(length: int) -> Hashable:
 
 @dataclass(frozen=True)
 class Packing:
-    """What the model allows."""
+    """How a model lets its examples be laid out."""
 
     # Attention can be kept inside each sequence of a pack. Otherwise a pack is one example, a sequence to a row.
     padding_free: bool = True
     shares_prefixes: bool = True
-    # Where the longest position picks the rotary frequencies, only sequences of one rope_bucket can run together.
+    # Where the longest position picks the rotary frequencies, only lengths of one bucket can run together.
     rope_bucket: Callable[[int], Hashable] = no_rope_scaling
 
 
 @dataclass(frozen=True)
 class Pack:
-    """The input of one forward pass, and how to read its output."""
+    """The input of one forward pass, and how to read its output. A "row" is a token's place in the flattened input."""
 
-    # `[rows, tokens]`. There is one row unless the model cannot isolate sequences.
+    # `[batch, length]`. The batch is 1 if the model is padding-free.
     input_ids: np.ndarray
-    positions: np.ndarray
-    # For each segment, the pack's rows of its whole sequence, and how many of them are its own.
+    position_ids: np.ndarray
+    # For each segment, the rows of its whole sequence, and how many of them are its own and not a shared prefix.
     paths: list[np.ndarray]
     own_counts: list[int]
-    # Token `sources[k]` is to predict `labels[k]`, which counts for sequence `owners[j]`
-    # wherever `predictions[j] == k`.
-    sources: np.ndarray
-    labels: np.ndarray
-    predictions: np.ndarray
-    owners: np.ndarray
-    # The examples whose sequences the owners count through, in order. Empty on a rank without work.
+    # The distinct predictions: row `prediction_rows[k]` is to predict token `prediction_labels[k]`.
+    prediction_rows: np.ndarray
+    prediction_labels: np.ndarray
+    # For each trained token, one sequence after another, the `k` of its prediction.
+    token_predictions: np.ndarray
+    # The places, among the step's examples, of those whose sequences these are. Empty on a rank without work.
     examples: list[int]
-    sequence_count: int
 
 
-def _inputs(sequence: TokenSequence, packing: Packing) -> np.ndarray:
-    """The tokens that the loss can see: those before the last label."""
+class _Layout(NamedTuple):
+    """Where a pack's sequences lie."""
+
+    shape: tuple[int, int]
+    # Each sequence's rows.
+    paths: list[np.ndarray]
+    # In the order of the rows, the number of each sequence that has rows of its own, and how many.
+    own_counts: dict[int, int]
+
+
+def deal_packs(examples: Sequence[Example], rank: int, ranks: int, pack_tokens: int, packing: Packing) -> list[Pack]:
+    """Return this rank's packs. Every rank gets the same number, so that all take part in every collective."""
+    buckets = defaultdict(list)
+    for index, example in enumerate(examples):
+        buckets[packing.rope_bucket(max(map(len, example.sequences)))].append(index)
+    groups = []
+    for members in buckets.values():
+        inputs = [[_needed_tokens(sequence, packing) for sequence in examples[index].sequences] for index in members]
+        for group in _group_into_packs(inputs, ranks, pack_tokens, packing):
+            groups.append([members[place] for place in group])
+    packs = [build_pack(examples, group, packing) for group in groups[rank::ranks]]
+    if len(packs) * ranks < len(groups):
+        # Two predictions, since a size of one would compile every kernel again.
+        packs.append(replace(build_pack([filler_example(3)], [0], packing), examples=[]))
+    return packs
+
+
+def build_pack(examples: Sequence[Example], chosen: list[int], packing: Packing) -> Pack:
+    """Lay out the examples at the places `chosen` as one pack."""
+    sequences = [sequence for index in chosen for sequence in examples[index].sequences]
+    inputs = [_needed_tokens(sequence, packing) for sequence in sequences]
+    layout = _as_prefix_tree(inputs, packing) if packing.padding_free else _as_padded_batch(inputs)
+
+    input_ids, position_ids = np.zeros(layout.shape, np.int64), np.zeros(layout.shape, np.int64)
+    rows, labels = [], []
+    for sequence, tokens, path in zip(sequences, inputs, layout.paths, strict=True):
+        input_ids.flat[path] = tokens
+        position_ids.flat[path] = np.arange(len(path))
+        trained = sequence.trained_positions
+        rows.append(path[trained - 1])
+        labels.append(sequence.labels[trained])
+
+    # Sequences that train on a shared prefix need its predictions once. Each row and label become one number.
+    predictions = np.concatenate(rows) << 32 | np.concatenate(labels)
+    distinct, token_predictions = np.unique(predictions, return_inverse=True)
+    return Pack(
+        input_ids=input_ids,
+        position_ids=position_ids,
+        paths=[layout.paths[index] for index in layout.own_counts],
+        own_counts=list(layout.own_counts.values()),
+        prediction_rows=distinct >> 32,
+        prediction_labels=distinct & 0xFFFFFFFF,
+        token_predictions=token_predictions,
+        examples=chosen,
+    )
+
+
+def filler_example(tokens: int, first_token: int = 0) -> Example:
+    """Return an example that trains on `tokens` tokens of nothing in particular."""
+    ids = np.zeros(tokens, np.int32)
+    ids[0] = first_token
+    return Example((TokenSequence(ids, ids),))
+
+
+def _needed_tokens(sequence: TokenSequence, packing: Packing) -> np.ndarray:
+    """Return the tokens that the loss can see: those before the last label."""
     if not packing.padding_free:
         # Sparse attention, for one, chooses its keys by the length of the sequence.
         return sequence.input_ids
-    trained = np.flatnonzero(sequence.labels[1:] != IGNORED)
-    needed = int(trained[-1]) + 1 if len(trained) else 1
-    same_frequencies = packing.rope_bucket(needed) == packing.rope_bucket(len(sequence))
-    return sequence.input_ids[:needed] if same_frequencies else sequence.input_ids
+    trained = sequence.trained_positions
+    needed = int(trained[-1]) if len(trained) else 1
+    has_same_frequencies = packing.rope_bucket(needed) == packing.rope_bucket(len(sequence))
+    return sequence.input_ids[:needed] if has_same_frequencies else sequence.input_ids
+
+
+def _as_prefix_tree(inputs: list[np.ndarray], packing: Packing) -> _Layout:
+    """Lay the sequences end to end, each without the prefix that it shares with the one before."""
+    previous_path = np.empty(0, np.int64)
+    paths, own_counts = [previous_path] * len(inputs), {}
+    size = 0
+    for index, shared in zip(*_sorted_with_overlaps(inputs, packing), strict=True):
+        own = len(inputs[index]) - shared
+        paths[index] = previous_path = np.concatenate([previous_path[:shared], np.arange(size, size + own)])
+        size += own
+        if own:
+            own_counts[index] = own
+    return _Layout((1, size), paths, own_counts)
+
+
+def _as_padded_batch(inputs: list[np.ndarray]) -> _Layout:
+    """Give each sequence a line of the batch. Padding after a causal sequence does not change it."""
+    length = max(map(len, inputs))
+    paths = [index * length + np.arange(len(tokens)) for index, tokens in enumerate(inputs)]
+    return _Layout((len(inputs), length), paths, dict(enumerate(map(len, inputs))))
+
+
+def _sorted_with_overlaps(inputs: list[np.ndarray], packing: Packing) -> tuple[list[int], list[int]]:
+    """Return an order in which each sequence shares most with the one before it, and how many tokens that is."""
+    if not packing.shares_prefixes:
+        return list(range(len(inputs))), [0] * len(inputs)
+    order = sorted(range(len(inputs)), key=lambda index: inputs[index].tobytes())
+    return order, [0, *(_common_length(inputs[a], inputs[b]) for a, b in pairwise(order))]
 
 
 def _common_length(first: np.ndarray, second: np.ndarray) -> int:
@@ -67,82 +159,13 @@ def _common_length(first: np.ndarray, second: np.ndarray) -> int:
     return int(differences[0]) if len(differences) else length
 
 
-def _sorted_with_overlaps(inputs: list[np.ndarray], packing: Packing) -> tuple[list[int], list[int]]:
-    """An order in which each sequence shares most with the one before it, and how much that is."""
-    if not packing.shares_prefixes:
-        return list(range(len(inputs))), [0] * len(inputs)
-    order = sorted(range(len(inputs)), key=lambda index: inputs[index].tobytes())
-    return order, [0, *(_common_length(inputs[a], inputs[b]) for a, b in pairwise(order))]
-
-
-def build_pack(examples: Sequence[Example], chosen: list[int], packing: Packing) -> Pack:
-    sequences = [sequence for index in chosen for sequence in examples[index].sequences]
-    inputs = [_inputs(sequence, packing) for sequence in sequences]
-    if packing.padding_free:
-        paths, own_counts = [np.empty(0, np.int64)] * len(inputs), {}
-        previous, size = paths[0], 0
-        for index, overlap in zip(*_sorted_with_overlaps(inputs, packing), strict=True):
-            own = len(inputs[index]) - overlap
-            previous = paths[index] = np.concatenate([previous[:overlap], np.arange(size, size + own)])
-            size += own
-            if own:
-                own_counts[index] = own
-        shape = (1, size)
-    else:
-        # Padding after a causal sequence does not change it.
-        shape = (len(inputs), max(map(len, inputs)))
-        paths = [row * shape[1] + np.arange(len(tokens)) for row, tokens in enumerate(inputs)]
-        own_counts = {row: len(tokens) for row, tokens in enumerate(inputs)}
-
-    input_ids, positions = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
-    targets = []
-    for owner, (sequence, tokens, path) in enumerate(zip(sequences, inputs, paths, strict=True)):
-        input_ids.flat[path], positions.flat[path] = tokens, np.arange(len(path))
-        trained = np.flatnonzero(sequence.labels[1:] != IGNORED)
-        targets.append(np.stack([path[trained], sequence.labels[trained + 1], np.full(len(trained), owner)]))
-    sources, labels, owners = np.concatenate(targets, axis=1)
-    # Sequences that train on a shared prefix need its predictions once.
-    distinct, predictions = np.unique(sources << 32 | labels, return_inverse=True)
-    return Pack(
-        input_ids,
-        positions,
-        [paths[index] for index in own_counts],
-        list(own_counts.values()),
-        distinct >> 32,
-        distinct & 0xFFFFFFFF,
-        predictions,
-        owners,
-        chosen,
-        len(sequences),
-    )
-
-
-def filler_example(tokens: int, first_token: int = 0) -> Example:
-    """Trains on `tokens` tokens of nothing in particular."""
-    ids = np.zeros(tokens, np.int32)
-    ids[0] = first_token
-    return Example((TokenSequence(ids, ids),))
-
-
-def _group(inputs: list[list[np.ndarray]], ranks: int, pack_tokens: int, packing: Packing) -> list[list[int]]:
+def _group_into_packs(
+    inputs: list[list[np.ndarray]], ranks: int, pack_tokens: int, packing: Packing
+) -> list[list[int]]:
+    """Return the examples of each pack, as places in `inputs`, which has each example's sequences."""
     if not packing.padding_free:
-        return [[index] for index in sorted(range(len(inputs)), key=lambda index: -sum(map(len, inputs[index])))]
+        largest_first = sorted(range(len(inputs)), key=lambda index: -sum(map(len, inputs[index])))
+        return [[index] for index in largest_first]
     order, overlaps = _sorted_with_overlaps([tokens for example in inputs for tokens in example], packing)
     tree = PrefixTree([[len(tokens) for tokens in example] for example in inputs], order, overlaps)
     return balanced_groups(tree, ranks, pack_tokens, MOST_SHARING * pack_tokens)
-
-
-def deal_packs(examples: Sequence[Example], rank: int, ranks: int, pack_tokens: int, packing: Packing) -> list[Pack]:
-    """This rank's packs. Every rank gets the same number, so that all take part in every collective."""
-    buckets = defaultdict(list)
-    for index, example in enumerate(examples):
-        buckets[packing.rope_bucket(max(map(len, example.sequences)))].append(index)
-    groups = []
-    for members in buckets.values():
-        inputs = [[_inputs(sequence, packing) for sequence in examples[index].sequences] for index in members]
-        groups += [[members[index] for index in group] for group in _group(inputs, ranks, pack_tokens, packing)]
-    packs = [build_pack(examples, group, packing) for group in groups[rank::ranks]]
-    if len(packs) * ranks < len(groups):
-        # Two predictions, since a size of one would compile every kernel again.
-        packs.append(replace(build_pack([filler_example(3)], [0], packing), examples=[]))
-    return packs

@@ -228,7 +228,7 @@ def _check_options(options: Options, sources: list[Source], eval_sources: list[S
     are_files = all(Path(source.name).is_file() for source in sources)
     if options.dataset_split != "train" and are_files and "workbook" not in kinds:
         notice(f"dataset_split: {options.dataset_split!r} has no effect, since a single file has no splits.")
-    if options.train_on == "all" and options.objective != "sft":
+    if options.train_on == "all" and options.objective_traits.is_preference:
         raise UserError(
             f"train_on: 'all' does not apply to {options.objective}, which scores the last reply. Remove it."
         )

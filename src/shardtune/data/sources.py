@@ -262,7 +262,7 @@ def _registered(source: Source, entry: Any, folder: Path, options: Options) -> S
     kinds = {"columns": dict, "tags": dict, "file_name": str, "hf_hub_url": str, "num_samples": int, "split": str}
     if not isinstance(entry, dict) or not all(isinstance(entry.get(key, kind()), kind) for key, kind in kinds.items()):
         raise UserError(f"{where} must be an object, with `columns` and `tags` as objects and its names as text.")
-    if options.objective in ("dpo", "orpo") and not entry.get("ranking"):
+    if options.objective_traits.rows == "pairs" and not entry.get("ranking"):
         raise UserError(f'{where} lacks "ranking": true, which objective {options.objective} needs.')
     if entry.get("num_samples", 1) < 1:
         raise UserError(f"{where} has num_samples {entry['num_samples']}. Give at least 1, or remove it.")

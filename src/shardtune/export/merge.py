@@ -9,9 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardtune.adapters.names import logical_name
-from shardtune.adapters.peft_files import peft_key, vocabulary_paths
-from shardtune.adapters.tuning import PREFIX, Tuning
+from shardtune.adapters.lora import factors_by_expert
+from shardtune.adapters.names import (
+    EMBEDDING_A,
+    EMBEDDING_B,
+    LORA_A,
+    LORA_B,
+    MAGNITUDE,
+    TOKEN_ROWS,
+    is_lora,
+    logical_name,
+    peft_key,
+    split_key,
+)
+from shardtune.adapters.peft_files import vocabulary_paths
+from shardtune.adapters.tuning import Tuning
 from shardtune.base.matrices import Matrix
 from shardtune.base.source import ModelSource
 from shardtune.checkpoints.manifest import read_checkpoint_weights
@@ -51,9 +63,7 @@ class TrainedModel:
             for name, first in tied.items()
         }
         used = {key for edit in self._edits.values() for key in astuple(edit)}
-        stray = [key for key in adapter if ".lora_" in key and key not in used] + [
-            key for key in whole if key not in tied
-        ]
+        stray = [key for key in adapter if is_lora(key) and key not in used] + [key for key in whole if key not in tied]
         if stray:
             raise self._misfit(f"it has no place for {stray[0]}")
         # A tensor that was tied needs a copy of its own once it differs from its twin.
@@ -118,12 +128,12 @@ class TrainedModel:
             return key if key in self._adapter else None
 
         whole = next((twin for twin in twins if twin in self._whole), None)
-        token_rows = next(filter(None, (key("token_rows", twin) for twin in twins)), None)
-        lora_a, lora_b = (key(f"lora_{part}") or key(f"lora_embedding_{part}") for part in "AB")
-        return _Edit(whole, token_rows, lora_a, lora_b, key("lora_magnitude_vector"))
+        token_rows = next(filter(None, (key(TOKEN_ROWS, twin) for twin in twins)), None)
+        lora_a, lora_b = key(LORA_A) or key(EMBEDDING_A), key(LORA_B) or key(EMBEDDING_B)
+        return _Edit(whole, token_rows, lora_a, lora_b, key(MAGNITUDE))
 
     def _factors(self, name: str) -> tuple[Tensor, Tensor] | None:
-        """`[experts, outputs, rank]` and `[experts, rank, inputs]`, with one expert for any other layer."""
+        """Return `[experts, rank, inputs]` and `[experts, outputs, rank]`, with one expert for any other layer."""
         edit, matrix = self._edits[name], self.checkpoint.matrices.get(name)
         if not (edit.lora_a or edit.lora_b):
             return None
@@ -139,9 +149,8 @@ class TrainedModel:
         for key, shape in ((edit.lora_a, (experts * rank, columns)), (edit.lora_b, (rows, rank * experts))):
             if key is None or self._adapter[key].shape != shape:
                 raise self._misfit(f"{name} needs a factor of shape {list(shape)}")
-        down = self._adapter[str(edit.lora_a)].unflatten(0, (experts, rank))
-        up = self._adapter[str(edit.lora_b)].unflatten(1, (rank, experts)).permute(2, 0, 1)
-        return (down.mT, up.mT) if is_swapped else (up, down)
+        a, b = self._adapter[str(edit.lora_a)], self._adapter[str(edit.lora_b)]
+        return factors_by_expert(a, b, experts, bool(is_swapped))
 
     def _misfit(self, reason: str) -> UserError:
         return UserError(f"the adapter does not fit {self.source.name}: {reason}.")
@@ -150,13 +159,13 @@ class TrainedModel:
         """For a matrix, `values` are rows of one expert in the [outputs, inputs] orientation."""
         edit, stop = self._edits[name], start + len(values)
         if edit.token_rows:
-            path = edit.token_rows.removeprefix(PREFIX).partition(".token_adapter")[0]
+            path, _ = split_key(edit.token_rows)
             rows = self._adapter[edit.token_rows]
             tokens = torch.tensor(self._tuning.trainable_token_indices[path])
             inside = (tokens >= start) & (tokens < stop)
             values = values.float().index_copy(0, tokens[inside] - start, rows[inside].float())
         if factors := self._factors(name):
-            up, down = factors
+            down, up = factors
             expert, first = divmod(start, up.shape[1])
             up, scale = up[expert, first : first + len(values)], self._tuning.scale(self._path(name))
             values = values.float().addmm(up.float(), down[expert].float(), alpha=scale)

@@ -27,7 +27,8 @@ from shardtune.export.destination import scratch_folder, sync_files
 from shardtune.export.tokenizer_files import VOCABULARY_FILES, save_tokenizer
 from shardtune.export.writer import save_full_model, write_generation_config
 from shardtune.model.assembly import Prepared
-from shardtune.parallel.shard import gathered, reshard
+from shardtune.parallel.mesh import gathered
+from shardtune.parallel.shard import reshard
 
 _ADAPTER_FILES = (CONFIG_FILE, WEIGHTS_FILE, "adapter_model.bin")
 _MODEL_FILES = ("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json", "pytorch_model*.bin*")

@@ -1,15 +1,14 @@
-"""One switch between eager and compiled element-wise kernels."""
+"""Element-wise kernels, written once in PyTorch and run eagerly or through `torch.compile`."""
 
-import contextlib
-import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
-from torch.utils._pytree import tree_leaves
+
+from shardtune.kernels.cpu import block_sizes
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -17,30 +16,15 @@ R = TypeVar("R")
 # A kernel is compiled for each dtype, width and weight format that it meets, which can pass the default of 8.
 _MOST_VARIANTS = 256
 _MOST_REPLAYS = 1024
-_enabled = False
 
 
-def set_compiled(enabled: bool) -> None:
-    """Choose once for a run: eager and compiled code differ in the last bits."""
-    global _enabled
-    _enabled = enabled
+def row_chunks(matrix: Tensor, compiled: bool) -> list[slice]:
+    """Return the runs of rows to give a kernel at a time.
 
-
-@contextlib.contextmanager
-def eagerly() -> Iterator[None]:
-    """Run kernels uncompiled, for work that is done once."""
-    was_enabled = _enabled
-    set_compiled(False)
-    try:
-        yield
-    finally:
-        set_compiled(was_enabled)
-
-
-def eager_pieces(matrix: Tensor) -> list[slice]:
-    """Runs of rows to give a kernel at a time. Eager code makes several fp32 copies of its input, so it gets less."""
-    elements = 2**18 if matrix.is_cpu else 2**23
-    rows = max(1, len(matrix) if _enabled else elements // max(1, matrix.shape[1]))
+    Compiled code takes all rows at once. Eager code makes several fp32 copies of its input, so it gets less.
+    """
+    elements = block_sizes(matrix).eager_kernel
+    rows = max(1, len(matrix) if compiled else elements // max(1, matrix.shape[1]))
     return [slice(start, start + rows) for start in range(0, max(1, len(matrix)), rows)]
 
 
@@ -60,9 +44,9 @@ class _Replay(NamedTuple):
 
 
 class _Compiled:
-    """`torch.compile` takes longer to choose its code than a small kernel takes to run.
+    """A function under `torch.compile`, whose choice of code is remembered for each set of shapes and strides.
 
-    Every layer calls a kernel with the same shapes, so that choice is made once for them all.
+    That choice takes longer than a small kernel takes to run, and every layer would make the same one.
     """
 
     def __init__(self, function: Callable[..., Any], axes: Sequence[int]) -> None:
@@ -73,15 +57,17 @@ class _Compiled:
         # Its `call` is the code that this thread last ran, with its inputs and outputs.
         self._latest = threading.local()
 
-    def __call__(self, args: Sequence[Any]) -> Any:
+    def __call__(self, *args: Any) -> Any:
         layouts = tuple((a.shape, a.stride(), a.dtype, a.device) if isinstance(a, Tensor) else a for a in args)
         needs_gradient = torch.is_grad_enabled() and any(isinstance(a, Tensor) and a.requires_grad for a in args)
         if not needs_gradient and (replay := self._replays.get(layouts)):
             return replay(args)
+        from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
         # `torch.compile` would compile nothing here, which with `fullgraph` is an error.
         if torch._dynamo.config.disable or is_in_torch_dispatch_mode():
             return self._function(*args)
-        args = [self._marked(argument) for argument in args]
+        args = tuple(self._marked(argument) for argument in args)
         # Kernels name their dtypes, and a caller's autocast would only compile them twice.
         with torch._C._DisableAutocast():
             result = self._choose_and_run(*args)
@@ -114,29 +100,34 @@ class _Compiled:
     def _remember(self, layouts: Any, args: Sequence[Any], result: Any, code: Any, inputs: Any, outputs: Any) -> None:
         arguments = {id(argument): place for place, argument in enumerate(args) if isinstance(argument, Tensor)}
         made = [id(output) for output in outputs]
-        results = [made.index(id(part)) for part in tree_leaves(result) if part is not None]
+        parts = result if isinstance(result, tuple) else (result,)
+        results = [made.index(id(part)) for part in parts if part is not None]
         if len(self._replays) >= _MOST_REPLAYS:
             self._replays.clear()
         sources = [(arguments[id(value)], None) if isinstance(value, Tensor) else (None, value) for value in inputs]
         self._replays[layouts] = _Replay(code, sources, results)
 
 
-def kernel_varying(*axes: int) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """Compile a function when compiling is on. The `axes` of its matrices can vary without compiling again."""
+class Kernel(Generic[P, R]):
+    """An element-wise function, called as `function.variant(compiled)(...)`.
 
-    def decorate(function: Callable[P, R]) -> Callable[P, R]:
-        compiled = functools.cache(lambda: _Compiled(function, axes))
+    The `axes` of its matrices can vary without compiling it again.
+    """
 
-        @functools.wraps(function)
-        def dispatch(*args: P.args, **kwargs: P.kwargs) -> R:
-            # A caller that is itself being compiled takes the function in.
-            if _enabled and not torch.compiler.is_dynamo_compiling():
-                return compiled()(args, **kwargs)
-            return function(*args, **kwargs)
+    def __init__(self, function: Callable[P, R], axes: Sequence[int] = (0,)) -> None:
+        self.eager, self._axes = function, axes
 
-        return dispatch
+    def variant(self, compiled: bool) -> Callable[P, R]:
+        """Return the compiled or the eager code. A caller that is itself being compiled takes the eager code in."""
+        if compiled and not torch.compiler.is_dynamo_compiling():
+            return self._compiled
+        return self.eager
 
-    return decorate
+    @cached_property
+    def _compiled(self) -> Callable[..., R]:
+        return _Compiled(self.eager, self._axes)
 
 
-kernel = kernel_varying(0)
+def kernel_varying(*axes: int) -> Callable[[Callable[P, R]], Kernel[P, R]]:
+    """Return a decorator that makes a `Kernel` whose matrices vary along `axes`."""
+    return partial(Kernel, axes=axes)

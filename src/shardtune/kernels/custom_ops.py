@@ -12,7 +12,10 @@ R = TypeVar("R")
 
 
 def outside_autocast_and_compile(function: Callable[P, R]) -> Callable[P, R]:
-    """Keep a caller's autocast, which would mix dtypes, and `torch.compile`, which can lose gradients in 2.11, out."""
+    """Run `function` with a caller's autocast and `torch.compile` turned off.
+
+    Autocast would mix dtypes, and tracing can lose gradients in PyTorch 2.11.
+    """
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -24,5 +27,5 @@ def outside_autocast_and_compile(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def first_derivative_only(backward: Callable[..., R]) -> Callable[..., R]:
-    """A second derivative is an error, since it would be incomplete."""
+    """Make differentiating `backward` an error, since a second derivative would be incomplete."""
     return once_differentiable(outside_autocast_and_compile(backward))

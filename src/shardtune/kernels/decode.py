@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardtune.kernels.compiled import eager_pieces, kernel
+from shardtune.kernels.compiled import Kernel, row_chunks
 
 Table = tuple[float, ...] | Literal["integer", "e4m3"]
 # Of 32 bits, in an AVX-512 vector.
@@ -125,7 +125,7 @@ def _selected(packed: Tensor, bits: int, table: tuple[float, ...]) -> list[Tenso
     return [cast(Tensor, _select(run, _as_words(table))).view(torch.float32) for run in masks]
 
 
-@kernel
+@Kernel
 def _decode(packed: Tensor, scale: Tensor, zero: Tensor | int, bits: int, table: Table, dtype: torch.dtype) -> Tensor:
     if not torch.compiler.is_compiling():
         codes = unpack_codes(packed, bits)
@@ -141,15 +141,20 @@ def _decode(packed: Tensor, scale: Tensor, zero: Tensor | int, bits: int, table:
 
 
 def decode_groups(
-    packed: Tensor, scale: Tensor, zero: Tensor | int, bits: int, table: Table, dtype: torch.dtype
+    packed: Tensor,
+    scale: Tensor,
+    zero: Tensor | int,
+    bits: int,
+    table: Table,
+    dtype: torch.dtype,
+    compiled: bool = False,
 ) -> Tensor:
-    """`[groups, bytes]` codes with `[groups, 1]` scales and zero points to `[groups, size]` weights."""
-    pieces = eager_pieces(packed)
-    if len(pieces) == 1:
-        return _decode(packed, scale, zero, bits, table, dtype)
+    """Decode `[groups, bytes]` codes with `[groups, 1]` scales and zero points to `[groups, size]` weights."""
+    decode, chunks = _decode.variant(compiled), row_chunks(packed, compiled)
+    if len(chunks) == 1:
+        return decode(packed, scale, zero, bits, table, dtype)
     out = packed.new_empty((len(packed), packed.shape[1] * 8 // bits), dtype=dtype)
-    for rows in pieces:
-        out[rows] = _decode(
-            packed[rows], scale[rows], zero[rows] if isinstance(zero, Tensor) else zero, bits, table, dtype
-        )
+    for rows in chunks:
+        own_zero = zero[rows] if isinstance(zero, Tensor) else zero
+        out[rows] = decode(packed[rows], scale[rows], own_zero, bits, table, dtype)
     return out

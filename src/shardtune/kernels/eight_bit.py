@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from shardtune.errors import UserError
-from shardtune.kernels.compiled import kernel
+from shardtune.kernels.compiled import Kernel
 
 FORMATS = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 LEAST_CAPABILITY = {"int8": 80, "fp8": 89}
@@ -16,6 +16,7 @@ _ALIGNMENT = 16
 
 
 def check_hardware(name: str, device: torch.device) -> None:
+    """Raise `UserError` unless `device` has instructions for the 8-bit type `name`."""
     if device.type == "cuda":
         has_instructions = torch.cuda.get_device_capability(device) >= divmod(LEAST_CAPABILITY[name], 10)
     else:
@@ -26,10 +27,11 @@ def check_hardware(name: str, device: torch.device) -> None:
 
 
 def applies(left: Tensor, right: Tensor) -> bool:
+    """Return whether the 8-bit kernels take factors of these shapes."""
     return len(left) > _ALIGNMENT and not any(size % _ALIGNMENT for size in right.shape)
 
 
-@kernel
+@Kernel
 def _narrow_rows(matrix: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     wide = matrix.float()
     scale = wide.abs().amax(dim=1, keepdim=True).clamp(min=1e-30) / _LARGEST[dtype]
@@ -37,14 +39,15 @@ def _narrow_rows(matrix: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return (scaled if dtype.is_floating_point else scaled.round()).to(dtype).contiguous(), scale
 
 
-@kernel
+@Kernel
 def _rescale(product: Tensor, row_scale: Tensor, column_scale: Tensor, dtype: torch.dtype) -> Tensor:
     return (product.float() * row_scale * column_scale).to(dtype)
 
 
-def eight_bit_matmul(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
-    rows, row_scale = _narrow_rows(left, dtype)
-    columns, column_scale = _narrow_rows(right.T, dtype)
+def eight_bit_matmul(left: Tensor, right: Tensor, dtype: torch.dtype, compiled: bool = False) -> Tensor:
+    """Return `left @ right` in the dtype of `left`, with both factors first rounded to the 8-bit `dtype`."""
+    rows, row_scale = _narrow_rows.variant(compiled)(left, dtype)
+    columns, column_scale = _narrow_rows.variant(compiled)(right.T, dtype)
     if not dtype.is_floating_point:
         product = torch._int_mm(rows, columns.T)
     elif _scales_rows(left.device):
@@ -52,7 +55,7 @@ def eight_bit_matmul(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
     else:
         one = row_scale.new_ones(())
         product = torch._scaled_mm(rows, columns.T, one, one, out_dtype=torch.float32)
-    return _rescale(product, row_scale, column_scale.flatten(), left.dtype)
+    return _rescale.variant(compiled)(product, row_scale, column_scale.flatten(), left.dtype)
 
 
 @functools.cache

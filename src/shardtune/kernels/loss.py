@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.nn.functional import softplus
 from torch.utils.checkpoint import checkpoint
 
-from shardtune.kernels.compiled import kernel
+from shardtune.kernels.compiled import Kernel
+from shardtune.kernels.cpu import block_sizes
 from shardtune.kernels.matmul import linear, matmul
 
 # Finite, so that a slab whose only row is the label gives a weight of zero and not NaN.
@@ -36,7 +37,7 @@ class LogitTransform:
 
 
 def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
-    tokens = max(256, (2**23 if hidden.is_cpu else 2**26) // len(weight))
+    tokens = max(256, block_sizes(hidden).logits // len(weight))
     # A single row would be compiled anew, so it joins the chunk before it.
     starts = range(0, len(hidden) - (len(hidden) > 1), tokens)
     return [slice(start, stop) for start, stop in pairwise([*starts, len(hidden)])]
@@ -57,16 +58,16 @@ def _others(
     return torch.where(every_column == columns.float(), _ABSENT, logits), slope
 
 
-@kernel
+@Kernel
 def _summarize(
     products: Tensor, columns: Tensor, bias: Tensor | None, transform: LogitTransform
 ) -> tuple[Tensor, Tensor]:
-    return _others(products, columns, bias, transform)[0].logsumexp(dim=1, keepdim=True), _label_logits(
-        products, columns, bias
-    )
+    """Return the logsumexp of this slab's logits without the label, and the label's raw logit, each `[tokens, 1]`."""
+    others, _ = _others(products, columns, bias, transform)
+    return others.logsumexp(dim=1, keepdim=True), _label_logits(products, columns, bias)
 
 
-@kernel
+@Kernel
 def _weigh(
     products: Tensor, columns: Tensor, bias: Tensor | None, transform: LogitTransform
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -78,7 +79,7 @@ def _weigh(
     return peak + total.log(), _label_logits(products, columns, bias), (weights * slope).to(products.dtype), total
 
 
-@kernel
+@Kernel
 def _blend(mean_row: Tensor, slab_sum: Tensor, total: Tensor, slab_share: Tensor) -> None:
     mean_row.add_((slab_sum * total.reciprocal() - mean_row) * slab_share)
 
@@ -96,13 +97,14 @@ class _KnownGradient(torch.autograd.Function):
 
 
 class FrozenHeadLoss:
-    """Finds the gradient in the same pass, so that each slab is gathered and decoded once and multiplied twice.
+    """The log-probabilities of `labels`, `[tokens]`, given `hidden`, `[tokens, width]`, under a frozen head.
 
+    It finds the gradient in the same pass, so that each slab is gathered and decoded once and multiplied twice.
     The gradient of `log p` is `(1 - p) * (the label's row - the mean of the other rows under their softmax)`.
     """
 
-    def __init__(self, hidden: Tensor, labels: Tensor, transform: LogitTransform) -> None:
-        self.hidden, self.labels, self.transform = hidden, labels[:, None], transform
+    def __init__(self, hidden: Tensor, labels: Tensor, transform: LogitTransform, compiled: bool = False) -> None:
+        self.hidden, self.labels, self.transform, self.compiled = hidden, labels[:, None], transform, compiled
         self.others = hidden.new_full((len(hidden), 1), _ABSENT, dtype=torch.float32)
         self.label_logit = torch.zeros_like(self.others)
         if hidden.requires_grad:
@@ -111,22 +113,25 @@ class FrozenHeadLoss:
 
     @torch.no_grad()
     def add_slab(self, weight: Tensor, bias: Tensor | None, start: int) -> None:
+        """Take in the head's rows from `start` on: `weight` is `[rows, width]`."""
+        weigh, blend, summarize = (kernel.variant(self.compiled) for kernel in (_weigh, _blend, _summarize))
         for rows in _chunks(self.hidden, weight):
             columns = self.labels[rows] - start
             products = matmul(self.hidden[rows], weight.T)
             if self.hidden.requires_grad:
-                others, label_logit, weights, total = _weigh(products, columns, bias, self.transform)
-                _blend(self.mean_row[rows], matmul(weights, weight), total, torch.sigmoid(others - self.others[rows]))
+                others, label_logit, weights, total = weigh(products, columns, bias, self.transform)
+                blend(self.mean_row[rows], matmul(weights, weight), total, torch.sigmoid(others - self.others[rows]))
                 inside = columns.clamp(0, len(weight) - 1)
                 self.label_row[rows].addcmul_(
                     weight.index_select(0, inside[:, 0]), (inside == columns).to(weight.dtype)
                 )
             else:
-                others, label_logit = _summarize(products, columns, bias, self.transform)
+                others, label_logit = summarize(products, columns, bias, self.transform)
             self.others[rows] = torch.logaddexp(self.others[rows], others)
             self.label_logit[rows] += label_logit
 
-    def log_probabilities(self) -> Tensor:
+    def logprobs(self) -> Tensor:
+        """Return each label's log-probability, `[tokens]`, once every slab has been added."""
         label_logit, slope = self.transform.apply(self.label_logit)
         log_odds_against = self.others - label_logit
         value = -softplus(log_odds_against)[:, 0]
@@ -137,12 +142,21 @@ class FrozenHeadLoss:
 
 
 def score_trained_slab(
-    hidden: Tensor, labels: Tensor, weight: Tensor, bias: Tensor | None, start: int, transform: LogitTransform
+    hidden: Tensor,
+    labels: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    start: int,
+    transform: LogitTransform,
+    compiled: bool = False,
 ) -> Tensor:
-    """A differentiable summary of one slab for `combine_slabs`. The backward pass computes the logits again."""
+    """Return one slab's `[tokens, 2]` summary for `combine_slabs`: the other tokens' logsumexp, and the label's logit.
+
+    The backward pass computes the logits again.
+    """
 
     def summary(hidden: Tensor, columns: Tensor) -> Tensor:
-        return torch.cat(_summarize(linear(hidden, weight), columns, bias, transform), dim=1)
+        return torch.cat(_summarize.variant(compiled)(linear(hidden, weight), columns, bias, transform), dim=1)
 
     return torch.cat(
         [
@@ -153,5 +167,6 @@ def score_trained_slab(
 
 
 def combine_slabs(summaries: list[Tensor], transform: LogitTransform) -> Tensor:
+    """Return each label's log-probability, `[tokens]`, from every slab's summary."""
     others, label_logits = torch.stack(summaries).unbind(2)
     return -softplus(others.logsumexp(dim=0) - transform.apply(label_logits.sum(dim=0))[0])

@@ -5,16 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardtune.kernels.cpu import prefers_onednn
 from shardtune.kernels.custom_ops import first_derivative_only, outside_autocast_and_compile
 
 # Below this many multiplications, setting up a oneDNN call costs more than it saves.
 _SMALL_PRODUCT = 2**24
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-
-
-def prefers_onednn(left: Tensor) -> bool:
-    """PyTorch gives fp32 to MKL, which leaves AVX-512 unused on AMD processors and runs at half oneDNN's rate."""
-    return _HAS_ONEDNN and left.is_cpu and left.dtype == torch.float32
 
 
 def matmul(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:

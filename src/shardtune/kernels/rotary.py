@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardtune.kernels.compiled import kernel
+from shardtune.kernels.compiled import Kernel
 from shardtune.kernels.custom_ops import first_derivative_only, outside_autocast_and_compile
 
 
@@ -14,7 +14,7 @@ def _turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([(first * cos - second * sin).to(x.dtype), (second * cos + first * sin).to(x.dtype)], dim=2)
 
 
-@kernel
+@Kernel
 def _turn(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, direction: int) -> tuple[Tensor, Tensor]:
     half = query.shape[2] // 2
     cos, sin = cos[:, None, :half], direction * sin[:, None, :half]
@@ -23,18 +23,22 @@ def _turn(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, direction: int) 
 
 class _Rotation(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, compiled: bool
+    ) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(cos, sin)
-        return _turn(query, key, cos, sin, 1)
+        ctx.compiled = compiled
+        return _turn.variant(compiled)(query, key, cos, sin, 1)
 
     @staticmethod
     @first_derivative_only
     def backward(ctx: Any, grad_query: Tensor, grad_key: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
-        return *_turn(grad_query.contiguous(), grad_key.contiguous(), cos, sin, -1), None, None
+        grads = _turn.variant(ctx.compiled)(grad_query.contiguous(), grad_key.contiguous(), cos, sin, -1)
+        return *grads, None, None, None
 
 
 @outside_autocast_and_compile
-def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, compiled: bool = False) -> tuple[Tensor, Tensor]:
     """Rotate `[tokens, heads, size]` tensors by Transformers' `[tokens, size]` tables, whose two halves are equal."""
-    return _Rotation.apply(query, key, cos, sin)
+    return _Rotation.apply(query, key, cos, sin, compiled)

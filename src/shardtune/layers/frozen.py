@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from shardtune.base.matrices import Matrix
-from shardtune.kernels import eight_bit
+from shardtune.base.skeleton import meta_parameter
 from shardtune.quant.weight import FrozenWeight, WeightFormat
 
 # Bytes travel as fp32: PyTorch 2.11 cannot shard integer parameters, and CUDA's fused copy of 16-bit floats passes
@@ -23,8 +23,6 @@ class Frozen(nn.Module):
         super().__init__()
         self.matrix, self.format, self.start = matrix, format, start
         self.rows = matrix.rows if rows is None else rows
-        # An 8-bit type to multiply in, if not the step's own.
-        self.matmul_dtype: torch.dtype | None = None
         self._fields = format.fields
         for name, (width, dtype) in self._fields.items():
             if not dtype.is_floating_point:
@@ -35,7 +33,7 @@ class Frozen(nn.Module):
         self.register_buffer("order", order, persistent=False)
 
     def as_weight(self, parameters: dict[str, Tensor] | None = None) -> FrozenWeight:
-        """A view of the gathered parameters, or of the shards given."""
+        """Return a view of the gathered parameters, or of the shards given."""
         tensors = {}
         for name, (width, dtype) in self._fields.items():
             held = (parameters[name] if parameters else getattr(self, name)).detach()
@@ -67,16 +65,5 @@ class Stacked:
     def split(self, axis: int, count: int) -> list[FrozenWeight]:
         return FrozenWeight.concatenate(self.parts).split(axis, count)
 
-    def decode_stored(self, dtype: torch.dtype) -> Tensor:
-        return FrozenWeight.concatenate(self.parts).decode_stored(dtype)
-
-
-def set_matmul(model: nn.Module, name: str) -> None:
-    """Multiply by this model's frozen weights in `int8`, in `fp8`, or for any other name in the dtype of the input."""
-    for module in model.modules():
-        if isinstance(module, Frozen):
-            module.matmul_dtype = eight_bit.FORMATS.get(name)
-
-
-def meta_parameter(*shape: int, dtype: torch.dtype = torch.float32, trained: bool = True) -> nn.Parameter:
-    return nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), requires_grad=trained)
+    def decode_stored(self, dtype: torch.dtype, compiled: bool) -> Tensor:
+        return FrozenWeight.concatenate(self.parts).decode_stored(dtype, compiled)

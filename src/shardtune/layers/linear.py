@@ -4,16 +4,16 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import dropout
 
-from shardtune.adapters.tuning import Tuning
+from shardtune.adapters.lora import Adaptable, Lora
 from shardtune.base.matrices import Matrix
 from shardtune.kernels.activation import Activation
 from shardtune.kernels.custom_ops import outside_autocast_and_compile
 from shardtune.kernels.low_rank import LowRank
 from shardtune.kernels.matmul import linear
 from shardtune.kernels.projection import Decodable, project
-from shardtune.layers.frozen import Frozen, Stacked, meta_parameter
+from shardtune.kernels.settings import KernelSettings
+from shardtune.layers.frozen import Frozen, Stacked
 from shardtune.quant.weight import FrozenWeight
 
 # Larger matrices keep the hardware busy one at a time, and decoding them together would only raise peak memory.
@@ -37,6 +37,7 @@ class Projection(nn.Module):
         return out.view(*x.shape[:-1], self.out_features)
 
     def product(self, x: Tensor) -> Tensor:
+        """Return the output without the bias: `[tokens, inputs]` to `[tokens, outputs]`."""
         raise NotImplementedError
 
 
@@ -49,64 +50,57 @@ class TrainedLinear(Projection):
         return linear(x, self.weight.T if self.matrix.transposed else self.weight)
 
 
-class FrozenLinear(Projection):
-    def __init__(self, base: Frozen, bias: nn.Parameter | None, dtype: torch.dtype) -> None:
+class FrozenLinear(Projection, Adaptable):
+    def __init__(self, base: Frozen, bias: nn.Parameter | None, dtype: torch.dtype, settings: KernelSettings) -> None:
         super().__init__(base.matrix, bias, dtype)
-        self.base = base
-        self.lora_A: nn.Parameter | None = None
-        self.lora_magnitude_vector: nn.Parameter | None = None
-        self.lora_dropout = 0.0
-
-    def add_adapter(self, tuning: Tuning, path: str) -> None:
-        rank = tuning.rank(path)
-        self.lora_A, self.lora_B = meta_parameter(rank, self.in_features), meta_parameter(self.out_features, rank)
-        self.scale, self.lora_dropout = tuning.scale(path), tuning.lora_dropout
-        if tuning.use_dora:
-            self.lora_magnitude_vector = meta_parameter(self.out_features)
+        self.base, self.settings = base, settings
 
     @property
     def weight(self) -> Tensor:
         """The base alone, as PEFT gives it, for the few families that read a layer's weight and do not call it."""
-        weight = self.base.as_weight().decode(self.dtype)
+        weight = self.base.as_weight().decode(self.dtype, self.settings.compiled)
         return weight.T if self.matrix.transposed else weight
 
     @property
     def is_plain(self) -> bool:
         """Whether the adapter, if there is one, is simply added to the base."""
-        return self.lora_magnitude_vector is None and not (self.lora_dropout and self.training)
+        lora = self.active_lora
+        return lora is None or not (lora.is_dora or lora.drops_inputs)
 
     def low_rank(self, start: int = 0) -> list[LowRank]:
-        return [] if self.lora_A is None else [LowRank(self.lora_A, self.lora_B, self.scale, start)]
+        """Return the adapter, if there is one, for a call in which this layer's outputs begin at column `start`."""
+        lora = self.active_lora
+        return [LowRank(lora.a, lora.b, lora.scale, start)] if lora else []
 
     def product(self, x: Tensor) -> Tensor:
-        weight, narrow = self.base.as_weight(), self.base.matmul_dtype
-        if self.is_plain:
-            return project(x, [weight], self.low_rank(), narrow=narrow)
-        assert self.lora_A is not None
-        dropped = dropout(x, self.lora_dropout) if self.lora_dropout and self.training else x
-        base, reduced = project(x, [weight], narrow=narrow), linear(dropped, self.lora_A)
-        if self.lora_magnitude_vector is None:
-            return base.addmm_(reduced, self.lora_B.to(x.dtype).T, alpha=self.scale)
+        weight, lora = self.base.as_weight(), self.active_lora
+        if lora is None or self.is_plain:
+            return project(x, [weight], self.low_rank(), settings=self.settings)
+        dropped = lora.drop(x)
+        base, reduced = project(x, [weight], settings=self.settings), linear(dropped, lora.a)
+        if not lora.is_dora:
+            return base.addmm_(reduced, lora.b.to(x.dtype).T, alpha=lora.scale)
         # Small changes are summed apart from the base, whose rounding would swallow each of them alone.
-        ratio = self.lora_magnitude_vector / self._row_norms(weight)
-        change = (base if dropped is x else project(dropped, [weight], narrow=narrow)) * (ratio - 1).to(x.dtype)
-        change.addmm_(reduced, (self.lora_B * ratio[:, None]).to(x.dtype).T, alpha=self.scale)
+        ratio = lora.magnitude / self._row_norms(weight, lora)
+        base_of_dropped = base if dropped is x else project(dropped, [weight], settings=self.settings)
+        change = base_of_dropped * (ratio - 1).to(x.dtype)
+        change.addmm_(reduced, (lora.b * ratio[:, None]).to(x.dtype).T, alpha=lora.scale)
         return change.add_(base)
 
     @outside_autocast_and_compile
     @torch.no_grad()
-    def _row_norms(self, weight: FrozenWeight) -> Tensor:
-        assert self.lora_A is not None
+    def _row_norms(self, weight: FrozenWeight, lora: Lora) -> Tensor:
+        """Return the norm of each row of the adapted weight, `[outputs]`."""
         step = max(1, _NORM_PIECE_WEIGHTS // self.in_features)
         norms = []
         for start in range(0, len(weight), step):
-            base, b = weight.rows(start, start + step).decode(), self.lora_B[start : start + step]
-            norms.append(torch.addmm(base, b, self.lora_A, alpha=self.scale).norm(dim=1))
+            base = weight.rows(start, start + step).decode(compiled=self.settings.compiled)
+            norms.append(torch.addmm(base, lora.b[start : start + step], lora.a, alpha=lora.scale).norm(dim=1))
         return torch.cat(norms)
 
 
 def can_fuse(layers: Sequence[nn.Module]) -> bool:
-    """Fused layers are not called, so a hook on one of them would not run."""
+    """Return whether `layers` can run as one projection. They are then not called, so none may have a hook."""
     return all(isinstance(layer, FrozenLinear) and layer.is_plain and not _is_hooked(layer) for layer in layers)
 
 
@@ -115,10 +109,10 @@ def _is_hooked(layer: nn.Module) -> bool:
 
 
 def project_together(x: Tensor, layers: Sequence[FrozenLinear], activation: Activation | None = None) -> Tensor:
-    """The joined outputs of layers that read the same matrix `x`, with one pass over it for all their adapters."""
-    if not can_fuse(layers):
-        assert activation is None
-        return torch.cat([layer(x) for layer in layers], dim=1)
+    """Return the outputs of `layers`, which `can_fuse`, side by side: `[tokens, inputs]` to `[tokens, outputs]`.
+
+    All their adapters take one pass over `x`. `activation` is as in `project`.
+    """
     weights = [layer.base.as_weight() for layer in layers]
     format, rows = weights[0].format, [len(weight) for weight in weights]
     stacks = len(weights) > 1 and format.bits and not format.reordered and all(w.format == format for w in weights)
@@ -126,7 +120,7 @@ def project_together(x: Tensor, layers: Sequence[FrozenLinear], activation: Acti
     if stacks and sum(rows) * format.columns <= _MOST_STACKED_WEIGHTS:
         parts = [Stacked(weights)]
     adapters = [adapter for index, layer in enumerate(layers) for adapter in layer.low_rank(sum(rows[:index]))]
-    out = project(x.to(layers[0].dtype), parts, adapters, activation, layers[0].base.matmul_dtype)
+    out = project(x.to(layers[0].dtype), parts, adapters, activation, layers[0].settings)
     if any(layer.bias is not None for layer in layers):
         biases = [out.new_zeros(layer.out_features) if layer.bias is None else layer.bias for layer in layers]
         out.add_(torch.cat(biases).to(out.dtype))

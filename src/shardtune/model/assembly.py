@@ -19,11 +19,10 @@ from shardtune.config.options import Options
 from shardtune.console import notice
 from shardtune.data.chat.tokenizer import load_tokenizer
 from shardtune.data.packs import Packing
-from shardtune.kernels.allocator import tune_host_memory
-from shardtune.kernels.compiled import set_compiled
-from shardtune.kernels.eight_bit import check_hardware
-from shardtune.layers.attention import fuse_batch_attention
-from shardtune.layers.frozen import Frozen, set_matmul
+from shardtune.kernels.cpu import tune_host_memory
+from shardtune.kernels.eight_bit import FORMATS, check_hardware
+from shardtune.kernels.settings import KernelSettings
+from shardtune.layers.frozen import Frozen
 from shardtune.layers.vocabulary import Slab
 from shardtune.model.build import Formats, build_model
 from shardtune.model.decoder import decoder_layers, limit_heap, save_activation_memory
@@ -58,13 +57,14 @@ def assemble(
     placement: Placement,
     ranks: Ranks,
     packing: Packing | None,
+    matmul: str = "default",
 ) -> tuple[PreTrainedModel, nn.Module]:
-    """The sharded model, allocated but not filled, and its root: a `PackedModel` if `packing` is given."""
-    model = build_model(source, tuning, dtype, formats)
+    """Return the sharded model, allocated but not filled, and its root: a `PackedModel` if `packing` is given."""
+    settings = KernelSettings(placement.compile, FORMATS.get(matmul))
+    model = build_model(source, tuning, dtype, formats, settings)
+    root = PackedModel(model, packing, ranks.device, settings) if packing else model
+    # After `PackedModel`, whose change to the last layer must be recomputed with it.
     save_activation_memory(model, placement)
-    if not packing:
-        fuse_batch_attention(model)
-    root = PackedModel(model, packing, ranks.device) if packing else model
     slabs = [module for module in model.modules() if isinstance(module, Slab)]
     replicated = _replicated(model, tuning, placement)
     shard_model(root, decoder_layers(model), slabs, replicated, placement, ranks, dtype if tuning.full else None)
@@ -72,7 +72,7 @@ def assemble(
 
 
 def _replicated(model: PreTrainedModel, tuning: Tuning, placement: Placement) -> set[nn.Parameter]:
-    """The parameters that FSDP2 leaves alone."""
+    """Return the parameters that FSDP2 leaves alone."""
     shards_trained = tuning.full or placement.shard_adapters
     shards_frozen = placement.shard_ranks > 1 or placement.offload_layers or placement.offload_vocabulary
     bases = {parameter for base in model.modules() if isinstance(base, Frozen) for parameter in base.parameters()}
@@ -123,9 +123,9 @@ def prepare_model(
 
     if ranks.device.type == "cpu":
         tune_host_memory(placement.reuse_memory)
-    set_compiled(placement.compile)
-    model, root = assemble(source, tuning, formats, DTYPES[options.precision], placement, ranks, packing)
-    set_matmul(model, options.matmul)
+    model, root = assemble(
+        source, tuning, formats, DTYPES[options.precision], placement, ranks, packing, options.matmul
+    )
     if options.matmul != "default" and any(matrix.experts for matrix in checkpoint.matrices.values()):
         notice(f"matmul {options.matmul} has no effect on the experts, whose batched products have no 8-bit kernel.")
     if ranks.device.type == "cpu" and placement.reuse_memory:
@@ -136,7 +136,7 @@ def prepare_model(
 
 
 def load_model(options: Options, source: ModelSource, placement: Placement, ranks: Ranks) -> PreTrainedModel:
-    """A model for the user's own loop. FSDP2 holds its trained parameters, so `backward` averages their gradients."""
+    """Return a model for the user's own loop. FSDP2 holds its trained parameters, so `backward` averages gradients."""
     placement = replace(placement, shard_adapters=placement.shard_adapters or ranks.world_size > 1)
     prepared = prepare_model(options, source, placement, ranks, load_tokenizer(options, source.revision))
     prepared.model.shardtune = prepared

@@ -11,13 +11,13 @@ from transformers import Cache, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from shardtune.activity import mark_progress
-from shardtune.kernels.allocator import HeapLimit
+from shardtune.kernels.cpu import HeapLimit
 from shardtune.parallel.placement import Placement
 from shardtune.parallel.prefetch import InputOffload, before_backward
 
 
 def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
-    """The outermost repeated blocks, in order."""
+    """Return the outermost repeated blocks, in order."""
     kinds = set(getattr(model, "_no_split_modules", None) or ())
 
     def search(parent: nn.Module) -> list[nn.Module]:
@@ -31,7 +31,10 @@ def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
 
 
 def save_activation_memory(model: PreTrainedModel, placement: Placement) -> None:
-    """Only `forward` is wrapped, so names do not change and FSDP2's hooks stay outside the recomputation."""
+    """Apply the placement's gradient checkpointing, offload of layer inputs and chunking of MLPs.
+
+    Only `forward` is wrapped, so names do not change and FSDP2's hooks stay outside the recomputation.
+    """
     layers = decoder_layers(model)
     if placement.mlp_tokens:
         for layer in layers:

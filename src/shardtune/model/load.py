@@ -10,19 +10,21 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from shardtune.activity import mark_progress
-from shardtune.adapters.names import logical_name
+from shardtune.adapters.lora import initial_factor
+from shardtune.adapters.names import MAGNITUDE, TOKEN_ROWS, is_lora, logical_name
 from shardtune.base.pretrained import Checkpoint
 from shardtune.layers.frozen import Frozen
 from shardtune.layers.linear import FrozenLinear
 from shardtune.layers.vocabulary import Slab
+from shardtune.parallel.mesh import local, local_rows
 from shardtune.parallel.ranks import Ranks
-from shardtune.parallel.shard import local, local_rows
 
 _PIECE_WEIGHTS = 2**22
 # A new token starts at the mean of this many rows, which is close to the mean of all and needs no rank to read all.
 _MEAN_ROWS = 2048
 
-Rows = Callable[[int, int], Tensor]
+# Rows `[start, stop)` of one tensor.
+ReadRows = Callable[[int, int], Tensor]
 
 
 def _pieces(start: int, stop: int, row_size: int) -> Iterator[tuple[int, int]]:
@@ -37,7 +39,10 @@ def _pieces(start: int, stop: int, row_size: int) -> Iterator[tuple[int, int]]:
 def load_weights(
     model: PreTrainedModel, checkpoint: Checkpoint, given: Mapping[str, Tensor], seed: int, ranks: Ranks
 ) -> None:
-    """`given` holds values to use in place of the checkpoint's, with slabs joined as in `logical_name`."""
+    """Fill this rank's part of every parameter and buffer. Collective.
+
+    `given` holds values to use in place of the checkpoint's, with slabs joined as in `logical_name`.
+    """
     stored = partial(stored_rows, checkpoint, given)
     bases = [module for module in model.modules() if isinstance(module, Frozen)]
     for base in bases:
@@ -53,9 +58,9 @@ def load_weights(
             offset = module.start if isinstance(module, Slab) else 0
             if parameter.ndim == 0:
                 parameter.copy_(given[name] if name in given else checkpoint.tensor(name))
-            elif attribute == "token_rows":
+            elif attribute == TOKEN_ROWS:
                 _fill(parameter, partial(_slice, _token_rows(module.token_list, path, given.get(name), stored)))
-            elif attribute.startswith("lora_") and name not in given:
+            elif is_lora(name) and name not in given:
                 _fill(parameter, partial(_slice, _new_adapter(module, name, parameter.shape, seed, ranks)))
             else:
                 _fill(parameter, partial(stored, logical_name(name)), offset)
@@ -67,7 +72,7 @@ def _slice(whole: Tensor, start: int, stop: int) -> Tensor:
     return whole[start:stop]
 
 
-def _fill(parameter: Tensor, rows: Rows, offset: int = 0) -> None:
+def _fill(parameter: Tensor, rows: ReadRows, offset: int = 0) -> None:
     (first, last), shard = local_rows(parameter), local(parameter)
     for start, stop in _pieces(first, last, math.prod(parameter.shape[1:])):
         shard[start - first : stop - first] = rows(offset + start, offset + stop)
@@ -94,15 +99,13 @@ def _fill_frozen(base: Frozen, checkpoint: Checkpoint, device: torch.device) -> 
 
 
 def _new_adapter(module: nn.Module, name: str, shape: torch.Size, seed: int, ranks: Ranks) -> Tensor:
-    generator = torch.Generator().manual_seed(xxhash.xxh32_intdigest(f"{seed} {name}".encode()))
-    if name.endswith(".lora_A"):
-        return torch.empty(shape).uniform_(-(shape[1] ** -0.5), shape[1] ** -0.5, generator=generator)
-    if name.endswith(".lora_embedding_B"):
-        return torch.randn(shape, generator=generator)
-    if name.endswith(".lora_magnitude_vector"):
+    """Return the first value of an adapter's parameter, which depends on the seed and its name alone."""
+    attribute = name.rpartition(".")[2]
+    if attribute == MAGNITUDE:
         assert isinstance(module, FrozenLinear)
         return _row_norms(module.base, ranks)
-    return torch.zeros(shape)
+    generator = torch.Generator().manual_seed(xxhash.xxh32_intdigest(f"{seed} {name}".encode()))
+    return initial_factor(attribute, shape, generator)
 
 
 def _token_rows(tokens: list[int], path: str, given: Tensor | None, stored: Callable[..., Tensor]) -> Tensor:

@@ -6,46 +6,18 @@ from itertools import groupby
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from torch.distributed.tensor import DTensor
 
 from shardtune.parallel.gather import GatherByBroadcasts
+from shardtune.parallel.mesh import ParallelDims
 from shardtune.parallel.placement import Placement
 from shardtune.parallel.prefetch import CopyStream, prefetch_from_host
 from shardtune.parallel.ranks import Ranks
 
 
-def local(tensor: Tensor) -> Tensor:
-    """This rank's rows, sharing their memory."""
-    return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
-
-
-def local_rows(tensor: Tensor) -> tuple[int, int]:
-    """The range of rows that this rank holds."""
-    if not isinstance(tensor, DTensor):
-        return 0, len(tensor)
-    mesh = tensor.device_mesh
-    step = -(-len(tensor) // mesh.shape[-1])
-    start = min(step * mesh.get_local_rank(mesh.ndim - 1), len(tensor))
-    return start, min(start + step, len(tensor))
-
-
-def gathered(tensor: Tensor, device: torch.device) -> Tensor:
-    """The whole tensor, on the host. Every rank must call this."""
-    return (tensor.detach().to(device).full_tensor() if isinstance(tensor, DTensor) else tensor.detach()).cpu()  # type: ignore[attr-defined]
-
-
-def _mesh(placement: Placement, ranks: Ranks) -> DeviceMesh:
-    if placement.shard_ranks == ranks.world_size:
-        return init_device_mesh(ranks.device.type, (ranks.world_size,), mesh_dim_names=("shard",))
-    shape = (ranks.world_size // placement.shard_ranks, placement.shard_ranks)
-    return init_device_mesh(ranks.device.type, shape, mesh_dim_names=("replicate", "shard"))
-
-
 def shared_parameters(layers: Sequence[nn.Module]) -> set[nn.Parameter]:
-    """Those that several layers use. No group can hold them, so every rank keeps them whole."""
+    """Return those that several layers use. No group can hold them, so every rank keeps them whole."""
     uses = Counter(parameter for layer in layers for parameter in layer.parameters())
     return {parameter for parameter, count in uses.items() if count > 1}
 
@@ -73,7 +45,8 @@ def shard_model(
     if len(replicated) == len(list(root.parameters())):
         return
     policy = MixedPrecisionPolicy(gather_dtype, gather_dtype and torch.float32, cast_forward_inputs=False)
-    common: dict[str, Any] = {"mesh": _mesh(placement, ranks), "mp_policy": policy}
+    mesh = ParallelDims.of(ranks.world_size, placement.shard_ranks).build_mesh(ranks.device)
+    common: dict[str, Any] = {"mesh": mesh, "mp_policy": policy}
     for unit in (*slabs, *layers):
         fully_shard(
             unit,
@@ -113,9 +86,10 @@ def _allocate_shards(module: nn.Module, device: torch.device) -> None:
 
 
 def _prefetch_neighbours(root: nn.Module, layers: Sequence[nn.Module]) -> None:
-    """FSDP2's own guess is the group that ran last, which is a frozen slab that the backward pass does not need.
+    """Make each layer gather the next one's weights while it runs, in both directions.
 
-    In the forward pass it relies on Python running ahead of the device, which a layer of experts does not.
+    FSDP2's own guess is the group that ran last, which is a frozen slab that the backward pass does not need. In the
+    forward pass it relies on Python running ahead of the device, which a layer of experts does not.
     """
     for before, unit in zip([*layers[:1], *layers], [*layers, root], strict=False):
         assert isinstance(unit, FSDPModule) and isinstance(before, FSDPModule)
@@ -125,7 +99,7 @@ def _prefetch_neighbours(root: nn.Module, layers: Sequence[nn.Module]) -> None:
 
 
 def reshard(root: nn.Module) -> None:
-    """A forward pass without a backward pass leaves some groups gathered, and hides their shards."""
+    """Free every gathered group. A forward pass without a backward pass leaves some, which hide their shards."""
     for module in root.modules():
         if isinstance(module, FSDPModule):
             module.reshard()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shardtune.kernels.projection import CPU_TILE_BYTES
+from shardtune.kernels.cpu import TILE_BYTES
 from shardtune.plan.shapes import HeadShape, LayerShape, Product
 
 # Flash attention's backward pass pads each sequence's queries by this many rows.
@@ -95,7 +95,7 @@ def _decoding(products: tuple[Product, ...], run: Pass) -> int:
     experts = [min(max(p.weights, batch), p.weights * p.experts) for p in products if p.experts and p.decoded]
     weights = max([*sizes, together if together <= 2**25 else 0])
     if not run.on_gpu and not run.eight_bit and all(product.group < product.columns for product in dense):
-        weights = min(weights, CPU_TILE_BYTES // run.itemsize)
+        weights = min(weights, TILE_BYTES // run.itemsize)
     weights = max([weights, *experts])
     piece = min(weights, 2**24 if run.on_gpu else 2**19)
     decoded = weights * run.itemsize + (0 if run.compiled else 9 * piece)

@@ -14,7 +14,7 @@ from transformers import PreTrainedConfig
 
 from shardtune.base.families import overflows_fp16
 from shardtune.config.options import Options
-from shardtune.kernels.allocator import resident_bytes
+from shardtune.kernels.cpu import resident_bytes
 
 # For each version of cgroups: where it is mounted, its limits, its usage, and the file cache, which can be dropped.
 _CGROUP_V1 = ("memory", ("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_")

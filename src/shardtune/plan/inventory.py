@@ -18,6 +18,7 @@ from shardtune.layers.vocabulary import Slab
 from shardtune.model.assembly import DTYPES
 from shardtune.model.build import build_model, count_parameters
 from shardtune.model.decoder import decoder_layers
+from shardtune.model.fusion import FusionReport, report_fusion
 from shardtune.parallel.placement import SMALLEST_SHARDED
 from shardtune.parallel.shard import shared_parameters
 from shardtune.plan.shapes import HeadShape, LayerShape, head_shape, layer_shape
@@ -59,6 +60,7 @@ class Inventory:
     parameters: int
     trainable: int
     vocabulary_paths: Sequence[str]
+    fusion: FusionReport
 
     def whole(self, share: Share) -> int:
         """A group's gathered bytes. Full tuning gathers its fp32 weights in the precision of the run."""
@@ -113,6 +115,7 @@ def take_inventory(options: Options, source: ModelSource, data: Data | None = No
         head,
         *count_parameters(model),
         vocabulary_paths(model),
+        report_fusion(modules),
     )
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from shardtune.config.options import Options
 from shardtune.data.packs import MOST_SHARING
-from shardtune.kernels.allocator import MOST_IDLE_BYTES
+from shardtune.kernels.cpu import MOST_IDLE_BYTES
 from shardtune.parallel.placement import Placement
 from shardtune.parallel.prefetch import HOST_BLOCK_BYTES
 from shardtune.plan.activations import LayerBytes, Pass, layer_bytes, loss_bytes

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from shardtune.base.families import has_dropout, packing_for
+from shardtune.base.families import packing_of_run
 from shardtune.base.source import ModelSource
 from shardtune.config.options import Options
 from shardtune.data.prepare import Data
@@ -34,8 +34,7 @@ class Planner:
         options, config, ranks = self.options, self.source.config, self.machine.ranks
         if self.own_loop:
             return own_loop_workload(self.length, self.training)
-        dropout = self.training and options.objective == "sft" and (options.lora_dropout or has_dropout(config))
-        packing = packing_for(config, options.share_prefixes and not dropout)
+        packing = packing_of_run(options, config, self.training)
         if self.data:
             return measured_workload(options, self.data, packing, ranks, self.training)
         return assumed_workload(options, self.length, packing, ranks, self.training)

@@ -66,6 +66,8 @@ class Plan:
             "ranks": machine.ranks,
             "precision": self.estimator.options.precision,
             "placement": asdict(self.placement),
+            "fused_modules": inventory.fusion.fused,
+            "unfused_modules": inventory.fusion.unfused,
             "remedies": self.remedies,
             "notes": list(self._notes()),
         }
@@ -80,6 +82,7 @@ class Plan:
             *self._table(),
             "",
             f"Layout: {self.describe_layout()}.",
+            self._describe_fusion(),
             *self._notes(),
         ]
         if self.fits:
@@ -90,6 +93,13 @@ class Plan:
 
     def describe_layout(self) -> str:
         return ", ".join(self._choices())
+
+    def _describe_fusion(self) -> str:
+        fusion = self.estimator.inventory.fusion
+        fused, unfused = (
+            ", ".join(f"{count} {name}" for name, count in counts.items()) for counts in (fusion.fused, fusion.unfused)
+        )
+        return f"Fused: {fused or 'nothing'}." + (f" Running their own code: {unfused}." if unfused else "")
 
     def _table(self) -> Iterator[str]:
         machine, memory = self.estimator.machine, self.memory

@@ -9,8 +9,8 @@ from transformers import PreTrainedModel
 
 from shardtune.kernels.attention.routes import flash_takes
 from shardtune.layers.frozen import Frozen
-from shardtune.layers.fused import GatedMLP, RMSNorm
 from shardtune.layers.linear import FrozenLinear, Projection
+from shardtune.model.fusion import is_fused
 
 _MIXING = re.compile("attn|attention|mixer|mamba|conv|temporal")
 # These are written as several operations, each of which saves its input. So is the gate of gpt-oss's experts.
@@ -85,7 +85,7 @@ def head_shape(model: PreTrainedModel, has_new_tokens: bool) -> HeadShape:
     slab = head.slabs[0]
     decoded = bool(slab.base) and (slab.base.format.bits is not None or slab.base.format.dtype != head.dtype)
     trained = has_new_tokens or any(parameter.requires_grad for parameter in head.parameters())
-    return HeadShape(head.width, head.tokens, slab.rows, trained, decoded or head.lora_A is not None)
+    return HeadShape(head.width, head.tokens, slab.rows, trained, decoded or head.lora is not None)
 
 
 def layer_shape(layer: nn.Module, model: PreTrainedModel, width: int) -> LayerShape:
@@ -102,7 +102,7 @@ def layer_shape(layer: nn.Module, model: PreTrainedModel, width: int) -> LayerSh
     for path, module in layer.named_modules():
         if "Norm" in type(module).__name__:
             name = path.rpartition(".")[2]
-            norms[isinstance(module, RMSNorm)] += {"q_norm": queries, "k_norm": keys}.get(name, width)
+            norms[is_fused(module)] += {"q_norm": queries, "k_norm": keys}.get(name, width)
     kinds = [type(module).__name__ for module in layer.modules()]
     has_sinks = any(name.endswith("sinks") for name, _ in layer.named_parameters())
     recurrent = any(hasattr(module, "A_log") for module in layer.modules())
@@ -112,7 +112,7 @@ def layer_shape(layer: nn.Module, model: PreTrainedModel, width: int) -> LayerSh
         feed_forward=tuple(product for product in products if product not in mixing),
         fused_norms=norms[True],
         other_norms=norms[False],
-        fused_mlp=isinstance(getattr(layer, "mlp", None), GatedMLP),
+        fused_mlp=is_fused(getattr(layer, "mlp", None)),
         stepwise_activation=any(kind.startswith(_STEPWISE_ACTIVATIONS) for kind in kinds),
         dropouts=sum(isinstance(module, nn.Dropout) and module.p > 0 for module in layer.modules()),
         has_mlp=isinstance(getattr(layer, "mlp", None), nn.Module),
@@ -138,7 +138,7 @@ def _products(layer: nn.Module, config: Any, itemsize: int) -> list[Product]:
     chosen = _setting(config, "num_experts_per_tok", "moe_topk", "top_k_experts", "moe_k") or 2
     products = []
     for path, module in layer.named_modules():
-        base, adapter = getattr(module, "base", None), getattr(module, "lora_A", None)
+        base, lora = getattr(module, "base", None), getattr(module, "lora", None)
         if isinstance(base, Frozen):
             experts, format = base.matrix.experts, base.format
             products.append(
@@ -151,9 +151,9 @@ def _products(layer: nn.Module, config: Any, itemsize: int) -> list[Product]:
                     stored_bytes=base.rows * format.row_bytes,
                     decoded=format.bits is not None or format.dtype.itemsize != itemsize,
                     group=format.group,
-                    rank=0 if adapter is None else len(adapter) // (experts or 1),
-                    dropout=isinstance(module, FrozenLinear) and bool(module.lora_dropout),
-                    dora=getattr(module, "lora_magnitude_vector", None) is not None,
+                    rank=lora.rank if lora else 0,
+                    dropout=isinstance(module, FrozenLinear) and bool(lora and lora.dropout),
+                    dora=bool(lora and lora.is_dora),
                 )
             )
         elif isinstance(module, Projection):

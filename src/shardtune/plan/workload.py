@@ -43,7 +43,7 @@ class Workload:
 
 
 def assumed_workload(options: Options, length: int, packing: Packing, ranks: int, training: bool) -> Workload:
-    tokens = length * _sequences_of_an_example(options)
+    tokens = length * options.objective_traits.sequences_per_example
     examples = -(-(options.batch_size or max(1, (options.batch_tokens or 0) // tokens)) // ranks)
     step = examples * tokens
     steps = options.max_steps or _ASSUMED_STEPS
@@ -58,7 +58,7 @@ def own_loop_workload(length: int, training: bool) -> Workload:
 
 def measured_workload(options: Options, data: Data, packing: Packing, ranks: int, training: bool) -> Workload:
     lengths = data.train.lengths
-    if not packing.padding_free and _sequences_of_an_example(options) == 2:
+    if not packing.padding_free and options.objective_traits.sequences_per_example == 2:
         lengths = 2 * data.train.sequence_lengths
     steps: Steps | list[list[int]] = [list(range(min(len(lengths), 512)))]
     if training:
@@ -77,22 +77,19 @@ def measured_workload(options: Options, data: Data, packing: Packing, ranks: int
         heaviest=max(int(max(loads) * slack), int(lengths.max())),
         average=sum(loads) / len(loads),
         longest=int(lengths.max()),
-        # KTO also scores each prompt with another example's reply.
-        longest_evaluated=min(2 * evaluated, data.max_length) if options.objective == "kto" else evaluated,
+        longest_evaluated=min(2 * evaluated, data.max_length)
+        if options.objective_traits.crosses_examples
+        else evaluated,
         sequence=sequence,
         context=float(lengths.astype(float) @ data.train.sequence_lengths / lengths.sum()),
         packable=packing.padding_free,
         examples=sum(-(-len(indices) // ranks) for indices in sampled) / len(sampled),
-        sequences=-(-max(map(len, sampled)) // ranks) * _sequences_of_an_example(options),
+        sequences=-(-max(map(len, sampled)) // ranks) * options.objective_traits.sequences_per_example,
         shortest=max(1, int(data.train.sequence_lengths.min())),
         sharing=sum(map(len, pack.paths)) / pack.input_ids.size,
         exact=len(sampled) == len(steps) and packing.rope_bucket(1) == packing.rope_bucket(sequence),
         training=training,
     )
-
-
-def _sequences_of_an_example(options: Options) -> int:
-    return 2 if options.objective in ("dpo", "orpo") else 1
 
 
 def _busiest(lengths: Sequence[int], ranks: int) -> int:

@@ -122,18 +122,18 @@ class FrozenWeight:
         """One code for each input, in the inputs' order."""
         return self._in_input_order(self._by_row(unpack_codes(self._by_group("codes"), self.format.stored_bits)))
 
-    def decode(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The `[rows, columns]` matrix, computed in fp32 and rounded once."""
-        return self._in_input_order(self.decode_stored(dtype))
+    def decode(self, dtype: torch.dtype = torch.float32, compiled: bool = False) -> Tensor:
+        """Return the `[rows, columns]` matrix, computed in fp32 and rounded once."""
+        return self._in_input_order(self.decode_stored(dtype, compiled))
 
-    def decode_stored(self, dtype: torch.dtype) -> Tensor:
-        """The same with its columns in their stored order."""
+    def decode_stored(self, dtype: torch.dtype, compiled: bool = False) -> Tensor:
+        """Return the decoded matrix with its columns in their stored order."""
         format = self.format
         if format.bits is None:
             return self.tensors["values"].to(dtype)
         zero = self._by_group("zero") if format.has_zero else format.offset
         codes, scale = self._by_group("codes"), self._by_group("scale")
-        return self._by_row(decode_groups(codes, scale, zero, format.stored_bits, format.table, dtype))
+        return self._by_row(decode_groups(codes, scale, zero, format.stored_bits, format.table, dtype, compiled))
 
     def _by_row(self, groups: Tensor) -> Tensor:
         return groups.view(len(self), self.format.groups * self.format.group)[:, : self.format.columns]

@@ -6,46 +6,45 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from shardtune.activity import set_stage
-from shardtune.config.options import Options
 from shardtune.console import notice
 from shardtune.data.prepare import Data
 from shardtune.data.steps import Steps
 from shardtune.errors import RunError
 from shardtune.parallel.agree import raise_any
-from shardtune.parallel.ranks import Ranks
 from shardtune.plan.hardware import peak_memory_bytes
 from shardtune.runs.history import History, Record
 from shardtune.runs.saver import Saver
+from shardtune.training.evaluation import evaluate_all
 from shardtune.training.intervals import Intervals
-from shardtune.training.step import Engine
+from shardtune.training.trainer import Trainer
 
 FAILED_STEPS_LIMIT = 5
 
 
 @dataclass
 class Loop:
-    options: Options
-    engine: Engine
+    trainer: Trainer
     data: Data
     steps: Steps
+    learning_rate: Callable[[int], float]
     intervals: Intervals
     history: History
     saver: Saver
-    ranks: Ranks
     report: Callable[[Record], None]
 
     def run(self) -> None:
+        """Take the steps that `history` lacks, and evaluate and checkpoint between them."""
         history = self.history
         # A signal may have saved a step before its evaluation ended.
         if self.intervals.evaluates_after(history.step) and "eval_loss" not in history.records[-1]:
-            history.amend(evaluate_all(self.engine, self.data, self.options))
+            history.amend(evaluate_all(self.trainer, self.data.evals))
             history.rewrite()
             self.report(history.records[-1])
         while history.step < len(self.steps) and not self._is_out_of_patience():
             self._step(history.step)
             is_best = False
             if self.intervals.evaluates_after(history.step):
-                history.amend(evaluate_all(self.engine, self.data, self.options))
+                history.amend(evaluate_all(self.trainer, self.data.evals))
                 is_best = history.evaluations_since_best() == 0
             # Checkpoints of a failing run would push out the ones from before it failed.
             if self.intervals.saves_after(history.step, is_best) and not history.failed_steps():
@@ -60,19 +59,19 @@ class Loop:
     def _step(self, index: int) -> None:
         set_stage(f"training step {index + 1}")
         started = time.perf_counter()
-        metrics = self.engine.compute_gradients(index, self.steps[index])
-        peaks, failures = zip(
-            *self.ranks.gather((peak_memory_bytes(self.ranks.device), self.saver.failure)), strict=True
-        )
+        trainer, ranks = self.trainer, self.trainer.ranks
+        metrics = trainer.compute_gradients(index, [self.data.train[row] for row in self.steps[index]])
+        peaks, failures = zip(*ranks.gather((peak_memory_bytes(ranks.device), self.saver.failure)), strict=True)
         raise_any(failures)
         with self.saver.updating():
-            rate = self.engine.apply_gradients(index)
+            rate = self.learning_rate(index)
+            trainer.apply_gradients(rate)
             record = {"step": index + 1, **metrics, "learning_rate": rate}
             record |= {"seconds": time.perf_counter() - started, "peak_memory_bytes": max(peaks)}
-            self.history.records.append(record | {"overflowed": True} if self.engine.overflowed else record)
+            self.history.records.append(record | {"overflowed": True} if trainer.overflowed else record)
 
     def _is_out_of_patience(self) -> bool:
-        patience, history = self.options.early_stopping_patience, self.history
+        patience, history = self.trainer.options.early_stopping_patience, self.history
         if not patience or not self.intervals.evaluates_after(history.step):
             return False
         if is_out := history.evaluations_since_best() >= patience:
@@ -86,24 +85,8 @@ class Loop:
             first = self.history.records[-failed]
             what = "gradient" if math.isfinite(first["loss"]) else "loss"
             remedy = "Try a lower learning_rate" if first["step"] > 1 else "Check the model's weights and the data"
-            if self.options.precision == "fp16":
+            if self.trainer.options.precision == "fp16":
                 remedy += ", or precision bf16 or fp32"
             raise RunError(
                 f"the {what} has been NaN or infinite since step {first['step']}, so the run stops. {remedy}."
             )
-
-
-def evaluate_all(engine: Engine, data: Data, options: Options) -> Record:
-    """`eval_loss` and the objective's metrics over all evaluation sets and, if there are several, over each."""
-    set_stage("evaluating")
-    results = {name: engine.evaluate(examples) for name, examples in data.evals.items()}
-    tokens = {name: result.pop("trained_tokens") for name, result in results.items()}
-    weights = tokens if options.objective == "sft" else {name: len(data.evals[name]) for name in results}
-    metrics: Record = {}
-    for name, result in results.items():
-        share = weights[name] / sum(weights.values())
-        for key, value in result.items():
-            metrics[f"eval_{key}"] = metrics.get(f"eval_{key}", 0) + share * value
-            if len(results) > 1:
-                metrics[f"eval_{name}_{key}"] = value
-    return metrics

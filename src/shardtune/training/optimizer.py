@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim.adamw import adamw
 
+from shardtune.adapters.names import is_lora_b
 from shardtune.config.options import TrainingOptions
+from shardtune.parallel.mesh import local, shard_copies
 from shardtune.parallel.ranks import Ranks
-from shardtune.parallel.shard import local
 
 # As in `torch.amp.GradScaler`, but the loss of one token can be the whole step's, so the scale starts lower.
 _FIRST_LOSS_SCALE = 2.0**12
@@ -47,22 +48,25 @@ class Optimizer:
             parameter.grad = None
 
     def reduce_gradients(self) -> Tensor:
-        """Sum the gradients over the ranks. Returns this rank's part of their squared norm, still scaled."""
+        """Sum the gradients over the ranks. Return this rank's part of their squared norm, still scaled.
+
+        The parts of all ranks add up to the whole, since each is divided by the number of ranks that hold it.
+        """
         self.ranks.sum(self._replicated_gradients)
         squared = _squared_norm([self._replicated_gradients]) / self.ranks.world_size
-        by_device = defaultdict(list)
+        groups = defaultdict(list)
         for parameter in self._sharded:
             if parameter.grad is not None:
-                by_device[local(parameter).device].append(local(parameter.grad))
-        for gradients in by_device.values():
-            # FSDP2 has averaged them.
-            torch._foreach_mul_(gradients, self.ranks.world_size)
-            copies = self.ranks.world_size // self._sharded[0].device_mesh.shape[-1]
+                gradient = local(parameter.grad)
+                groups[gradient.device, parameter.device_mesh.size(), shard_copies(parameter)].append(gradient)
+        for (_, mesh_size, copies), gradients in groups.items():
+            # FSDP2 has averaged them over their mesh.
+            torch._foreach_mul_(gradients, mesh_size)
             squared += _squared_norm(gradients).to(self.ranks.device) / copies
         return squared
 
     def update(self, learning_rate: float, grad_norm: float) -> None:
-        """A gradient that is not finite changes nothing but the loss scale."""
+        """Clip the gradient and take AdamW's step. A gradient that is not finite changes only the loss scale."""
         options, state = self.options, self.state
         if math.isfinite(grad_norm):
             clipping = min(1.0, options.max_grad_norm / (grad_norm + 1e-6)) if options.max_grad_norm else 1.0
@@ -77,10 +81,11 @@ class Optimizer:
             state["updates_at_scale"].zero_()
 
     def _groups(self) -> dict[tuple[torch.device, float, bool], list[str]]:
+        """Return the parameters' names by device, ratio of their learning rate, and whether they decay."""
         groups = defaultdict(list)
         for name, parameter in self.parameters.items():
             if parameter.grad is not None and local(parameter).numel():
-                rate_ratio = self.options.loraplus_lr_ratio if name.endswith("_B") or parameter.ndim == 1 else 1.0
+                rate_ratio = self.options.loraplus_lr_ratio if is_lora_b(name) or parameter.ndim == 1 else 1.0
                 is_norm_or_bias = parameter.ndim < 2 or "bias" in name or "norm" in name
                 groups[local(parameter).device, rate_ratio, not is_norm_or_bias].append(name)
         return groups
@@ -109,6 +114,6 @@ class Optimizer:
 
 
 def _squared_norm(tensors: list[Tensor]) -> Tensor:
-    """A CPU's fp32 norm of millions of values is off in the fourth digit, so long tensors are taken in pieces."""
+    """Return the sum of all squares. A CPU takes long tensors in pieces, or it would be off in the fourth digit."""
     pieces = [piece for tensor in tensors for piece in (tensor.flatten().split(2**16) if tensor.is_cpu else [tensor])]
     return torch.stack(torch._foreach_norm(pieces)).double().square().sum()

@@ -40,38 +40,46 @@ class Shortfall:
     had_begun: bool = False
 
 
+def choose_hardware(
+    options: Options, source: ModelSource, ranks: Ranks, saved: dict[str, Any] | None
+) -> tuple[dict[str, Any], str]:
+    """Return a description of the hardware, and the precision: the `saved` setup's, on the same kind of device."""
+    device = torch.cuda.get_device_name(ranks.device) if ranks.device.type == "cuda" else "cpu"
+    hardware = options.model_dump(mode="json", include=HardwareOptions.model_fields.keys() - _UNPLANNED)
+    hardware |= {"ranks": ranks.world_size, "ranks_per_node": ranks.local_size, "device": device}
+    hardware, precision = ranks.gather((hardware, choose_precision(options, source.config, ranks.device)))[0]
+    if saved and saved["hardware"]["device"] == hardware["device"]:
+        return hardware, saved["precision"]
+    if saved and saved["precision"] != precision:
+        notice(f"The run began in {saved['precision']} on another device, and continues in {precision}.")
+    return hardware, precision
+
+
 def choose_setup(
     options: Options,
     source: ModelSource,
     data: Data,
     ranks: Ranks,
+    hardware: dict[str, Any],
     shortfalls: Sequence[Shortfall],
-    saved: dict[str, Any] | None = None,
-    training: bool = True,
+    saved: dict[str, Any] | None,
+    training: bool,
 ) -> Setup:
     """Return the `saved` setup if the hardware is the same and it has not run out of memory, and else a new plan.
 
     Packs follow free memory and compiled kernels round differently, so only the saved setup resumes bit for bit.
     """
-    device = torch.cuda.get_device_name(ranks.device) if ranks.device.type == "cuda" else "cpu"
-    hardware = options.model_dump(mode="json", include=HardwareOptions.model_fields.keys() - _UNPLANNED)
-    hardware |= {"ranks": ranks.world_size, "ranks_per_node": ranks.local_size, "device": device}
-    hardware, precision = ranks.gather((hardware, choose_precision(options, source.config, ranks.device)))[0]
     is_same_hardware = saved and saved["hardware"] == hardware
     if saved and is_same_hardware and not shortfalls and all(ranks.gather(_can_repeat(saved["placement"], ranks))):
-        return Setup(hardware, saved["precision"], Placement(**saved["placement"]), saved["plan"])
-    if saved and saved["hardware"]["device"] == hardware["device"]:
-        precision = saved["precision"]
-    elif saved and saved["precision"] != precision:
-        notice(f"The run began in {saved['precision']} on another device, and continues in {precision}.")
-    plan = plan_run(options.model_copy(update={"precision": precision}), source, data, ranks, training)
+        return Setup(hardware, options.precision, Placement(**saved["placement"]), saved["plan"])
+    plan = plan_run(options, source, data, ranks, training)
     if shortfalls:
         plan = _after_shortfalls(plan, shortfalls, options, ranks)
-    return Setup(hardware, precision, plan.placement, plan.describe())
+    return Setup(hardware, options.precision, plan.placement, plan.describe())
 
 
 def _can_repeat(placement: dict[str, Any], ranks: Ranks) -> bool:
-    """Another release may describe a placement with other fields, and another node may lack a compiler."""
+    """Return whether a saved placement works here: another release may have other fields, and a node no compiler."""
     return placement.keys() == asdict(Placement()).keys() and (not placement["compile"] or can_compile(ranks.device))
 
 
@@ -89,7 +97,7 @@ def _after_shortfalls(plan: Plan, shortfalls: Sequence[Shortfall], options: Opti
 
 
 def lifted_restrictions(options: Options, placement: Placement, ranks: Ranks, on_device: bool) -> list[str]:
-    """The flags that would give the planner back a way to save memory, which the options have ruled out."""
+    """Return the flags that would give the planner back a way to save memory, which the options have ruled out."""
     forced = {
         "--recompute auto": options.recompute is False,
         "--offload auto": options.offload is False and on_device,

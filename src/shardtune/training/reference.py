@@ -10,7 +10,9 @@ import numpy as np
 import xxhash
 from torch import Tensor
 
+from shardtune.adapters.choice import choose_tuning
 from shardtune.adapters.peft_files import CONFIG_FILE
+from shardtune.base.source import ModelSource
 from shardtune.checkpoints.manifest import is_checkpoint
 from shardtune.config.options import Options
 from shardtune.config.resolve import LORA_OPTIONS
@@ -32,12 +34,18 @@ def _key(sequence: TokenSequence) -> int:
     return xxhash.xxh3_64_intdigest(np.stack([sequence.input_ids, sequence.labels]).astype(np.int32).tobytes())
 
 
-def reference_options(options: Options, is_training: bool) -> Options | None:
-    """Options that load the reference, or None if that is the run's own model as it starts."""
-    reference = options.reference
+def is_base_the_reference(options: Options, is_training: bool) -> bool:
     # Evaluating an adapter against itself would say nothing, so there `start` is the base.
-    if reference == "base" or (reference == "start" and not is_training):
-        return options.model_copy(update={"adapter": None}) if options.adapter else None
+    return options.reference == "base" or (options.reference == "start" and not is_training)
+
+
+def reference_options(options: Options, is_training: bool, source: ModelSource) -> Options | None:
+    """Return options that load the reference, or None if the run's own model, with or without its adapter, is it."""
+    reference = options.reference
+    if is_base_the_reference(options, is_training):
+        if not options.adapter or choose_tuning(options, source)[0].is_only_lora:
+            return None
+        return options.model_copy(update={"adapter": None})
     if reference == "start":
         return None
     folder = Path(reference)
@@ -51,7 +59,7 @@ def reference_options(options: Options, is_training: bool) -> Options | None:
 
 
 class Reference:
-    """Keyed by a sequence's tokens and labels, so it serves every epoch, data set and order."""
+    """Each sequence's log-probability, keyed by its tokens and labels so that it serves every epoch and order."""
 
     def __init__(self) -> None:
         self._values: dict[int, float] = {}
@@ -91,7 +99,7 @@ class Reference:
 
 
 def _read(path: Path | None) -> np.ndarray:
-    """The file is a checksum and then the records. If it is missing or damaged, they are computed again."""
+    """Return the cached records, or none if the file is missing or damaged. It holds a checksum and then them."""
     if path:
         with contextlib.suppress(OSError):
             content = path.read_bytes()

@@ -20,10 +20,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from shardtune.base.families import packing_for
 from shardtune.base.source import ModelSource
 from shardtune.data.packs import build_pack, filler_example
-from shardtune.kernels.compiled import set_compiled
 from shardtune.kernels.loss import LogitTransform
 from shardtune.model.assembly import DTYPES, assemble
-from shardtune.parallel import shard
+from shardtune.model.fusion import fuse_modules
+from shardtune.parallel.mesh import ParallelDims
 from shardtune.parallel.ranks import Ranks
 from shardtune.training.optimizer import Optimizer
 
@@ -46,7 +46,6 @@ def build(plan, ranks):
     options, tuning = plan.estimator.options, plan.estimator.inventory.tuning
     source = ModelSource(options)
     packing = packing_for(source.config, share_prefixes=True)
-    set_compiled(plan.placement.compile)
     _, root = assemble(
         source, tuning, source.expected_format, DTYPES[options.precision], plan.placement, ranks, packing
     )
@@ -114,7 +113,7 @@ class Allocations(TorchDispatchMode):
 
         results = {}
 
-        def fused(args):
+        def fused(*args):
             if torch.is_grad_enabled() and any(getattr(argument, "requires_grad", False) for argument in args):
                 return function(*args)
             key = tuple((each.shape, each.dtype) if isinstance(each, torch.Tensor) else each for each in args)
@@ -148,7 +147,6 @@ class FlashAttention(torch.autograd.Function):
 def _gpu_routes(plan, allocations):
     """Make the kernels and FSDP2 take `DEVICE` for a GPU."""
     resize, tensor, swap = torch.UntypedStorage.resize_, torch.tensor, torch.utils.swap_tensors
-    mesh = unset_fake_temporarily()(shard._mesh)
 
     def resized(storage, size):
         allocations.resized(id(storage), size)
@@ -176,7 +174,9 @@ def _gpu_routes(plan, allocations):
         patch("torch._subclasses.fake_tensor.CONSTANT_NUMEL_LIMIT", 0),
         patch("torch._VF.dropout", lambda x, p, train: torch.native_dropout(x, p, True)[0] if p and train else x),
         patch("shardtune.kernels.attention.routes.scaled_dot_product_attention", efficient),
-        patch.object(shard, "_mesh", mesh),
+        patch.object(ParallelDims, "build_mesh", unset_fake_temporarily()(ParallelDims.build_mesh)),
+        # Which modules are fused is decided by their values.
+        patch("shardtune.model.build.fuse_modules", unset_fake_temporarily()(fuse_modules)),
         patch("shardtune.kernels.compiled._Compiled", allocations.as_one_kernel),
     ]
 
@@ -190,7 +190,7 @@ def simulate(plan):
         root = build(plan, ranks)
         with patch.object(allocations, "pins", False):
             # The scale of an fp16 loss is a value to read, and takes no memory.
-            optimizer = Optimizer(root.model, plan.estimator.options.model_copy(update={"precision": "bf16"}), ranks)
+            optimizer = Optimizer(root.model, plan.estimator.options.settled(precision="bf16"), ranks)
         # DTensor works out its shapes on whole fake tensors, which no real run allocates.
         allocations.peak = allocations.live.copy()
         take_step(plan, root, optimizer)

@@ -26,7 +26,7 @@ class Encoder:
     def __init__(self, tokenizer: Any, stop_tokens: list[str], options: Options, now: datetime) -> None:
         self.tokenizer, self.train_separators = tokenizer, options.train_separators
         self.notes: Counter[str] = Counter()
-        self.train_on = options.train_on if options.objective == "sft" else "last_reply"
+        self.train_on = "last_reply" if options.objective_traits.is_preference else options.train_on
         self.template = ChatTemplate(tokenizer, stop_tokens, now, self.notes)
         self.dialect = Dialect(self.template)
         self.leading_ids = leading_ids(tokenizer)

@@ -81,15 +81,15 @@ class FormReader:
         self.fields, self.layout, self.options, self.notes, self.joins = fields, layout, options, notes, joins
 
     def records(self) -> list[Record]:
-        fields, objective = self.fields, self.options.objective
-        if objective != "sft":
+        fields, traits = self.fields, self.options.objective_traits
+        if traits.is_preference:
             self._find_pair()
         paired = fields.has_any("chosen", "chosen_input_ids")
-        if objective in ("dpo", "orpo"):
+        if traits.rows == "pairs":
             if not paired and "rejected" not in fields:
                 raise NoForm
             return [Record(self._pair())]
-        if objective == "kto":
+        if traits.rows == "labelled":
             if paired and "label" not in fields:
                 return [Record((item,), index == 0) for index, item in enumerate(self._pair())]
             return [Record((self._single(),), as_flag(fields.take("label"), fields.key("label")))]
@@ -102,7 +102,9 @@ class FormReader:
         """LLaMA-Factory's list of two answers, and ms-swift's supervised row with a rejected reply beside it."""
         fields = self.fields
         answers = fields.values.get("completion")
-        has_its_own = "chosen" in fields.columns or (self.options.objective == "kto" and "label" in fields)
+        has_its_own = "chosen" in fields.columns or (
+            self.options.objective_traits.rows == "labelled" and "label" in fields
+        )
         if isinstance(answers, list) and [type(answer) for answer in answers] == [str, str]:
             fields.values["chosen"], fields.values["rejected"] = fields.take("completion")
         elif "rejected" in fields and not has_its_own and fields.has_any("completion", "messages"):

@@ -94,7 +94,7 @@ class RowReader:
 
     def _fields(self, row: dict[str, Any]) -> Fields:
         row = plain_row(row)
-        columns, supervised = self._match(tuple(row)), self.options.objective == "sft"
+        columns, supervised = self._match(tuple(row)), not self.options.objective_traits.is_preference
         if self.infers and supervised and StoredClass in map(type, row.values()):
             # A column that is named as the label is a flag, whatever its classes are called.
             flag = self.layout.columns.get("label")
@@ -127,14 +127,14 @@ class RowReader:
         if shape not in self._matches:
             if len(self._matches) >= _MOST_SHAPES:
                 self._matches.clear()
-            keys, supervised = list(shape), self.options.objective == "sft"
+            keys, supervised = list(shape), not self.options.objective_traits.is_preference
             self._matches[shape] = self.layout.infer(keys, supervised) if self.infers else self.layout.match(keys)
             self.keys_seen |= {name: column.name for name, column in self._matches[shape].items()}
         return self._matches[shape]
 
     def _unclear(self, fields: Fields) -> BadRow:
         keys, objective = ", ".join(map(repr, list(fields.row)[:40])), self.options.objective
-        if objective in ("dpo", "orpo"):
+        if self.options.objective_traits.rows == "pairs":
             problem = f"objective {objective} needs the fields 'chosen' and 'rejected', and the row has {keys}"
             return Unclear(problem, ways_to_read(fields.row, fields.columns, True), "Add them to the rows")
         # The other rows tell which field this one lacks.
@@ -154,7 +154,7 @@ class RowReader:
     def _is_wanted(self, fields: Fields) -> bool:
         """Supervised tuning would teach an undesirable reply like any other."""
         reads_label = self.infers or "label" in self.layout.columns
-        if self.options.objective != "sft" or not reads_label or is_empty(fields.values.get("label")):
+        if self.options.objective_traits.is_preference or not reads_label or is_empty(fields.values.get("label")):
             return True
         if "chosen" in fields.used:
             return True
@@ -202,7 +202,7 @@ class RowReader:
         if is_open and unused:
             shown, reply = _shown(fields, record), fields.values.get("completion")
             # Beside a preference, a reason is that of whoever judged the replies.
-            is_judged = self.options.objective != "sft" or "chosen" in fields.used
+            is_judged = self.options.objective_traits.is_preference or "chosen" in fields.used
             suspects = [key for key in unused if not (is_judged and (is_reason(key) or is_verdict(key, left[key])))]
             if keys := [key for key in suspects if could_matter(key, left[key], form, shown, reply, is_alone)]:
                 names = " and ".join(map(repr, keys))

@@ -12,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from shardtune.errors import UserError, is_out_of_device_memory
 from shardtune.kernels.attention.segments import Segments
 from shardtune.kernels.attention.tiled import ScoreOptions, tiled_attention
-from shardtune.kernels.compiled import eagerly
+from shardtune.kernels.cpu import prefers_tiles
 
 
 def attend(
@@ -23,7 +23,12 @@ def attend(
     options: ScoreOptions,
     sinks: Tensor | None = None,
     dropout: float = 0.0,
+    compiled: bool = False,
 ) -> Tensor:
+    """Return each token's attention over its own sequence, `[tokens, heads, value size]`, by the fastest route.
+
+    `query` is `[tokens, heads, size]`. `key` and `value` may have fewer heads. `sinks` has one logit a head.
+    """
     if options.window is not None and options.window >= max(segments.key_counts):
         options = ScoreOptions(options.scale, None, options.softcap)
     if options.softcap is None and sinks is None:
@@ -33,12 +38,7 @@ def attend(
             return attention_by_sequence(query, key, value, segments, options, dropout)
     elif dropout:
         raise UserError("Attention dropout cannot be combined with soft-capping or sinks. Set it to 0 in config.json.")
-    return tiled_attention(query, key, value, segments, options, sinks)
-
-
-def prefers_tiles(query: Tensor) -> bool:
-    """A CPU's fused kernel is slow in bf16, above all in its backward pass."""
-    return query.is_cpu and query.dtype == torch.bfloat16
+    return tiled_attention(query, key, value, segments, options, sinks, compiled)
 
 
 def flash_takes(key_size: int, value_size: int) -> bool:
@@ -66,13 +66,13 @@ def flash_agrees(device: torch.device, dtype: torch.dtype, heads: int, key_heads
         for count in (heads, key_heads, key_heads, heads)
     )
 
-    def results(route: Callable[..., Tensor], options: Scoring) -> Tensor:
+    def results(route: Callable[..., Tensor], options: ScoreOptions) -> Tensor:
         leaves = [tensor.detach().requires_grad_() for tensor in inputs]
         out = route(*leaves, segments, options)
         return torch.cat([part.flatten().float() for part in (out, *torch.autograd.grad(out, leaves, grad))])
 
     # The hooks keep this check out of a surrounding recomputation.
-    with eagerly(), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
         for options in (ScoreOptions(size**-0.5), ScoreOptions(size**-0.5, window=9)):
             try:
                 found = results(flash_attention, options)
@@ -87,7 +87,7 @@ def flash_agrees(device: torch.device, dtype: torch.dtype, heads: int, key_heads
     return True
 
 
-def flash_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: Scoring) -> Tensor:
+def flash_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: ScoreOptions) -> Tensor:
     """One call for the pack. Flash attention aligns a causal mask to the last key, as a shared prefix needs."""
     from torch.nn.attention.varlen import varlen_attn
 

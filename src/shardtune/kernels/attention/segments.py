@@ -53,7 +53,9 @@ class _RepeatRows(torch.autograd.Function):
 
 
 class Segments:
-    """A pack is a run of segments, each the end of one sequence.
+    """Where each sequence lies in a pack: flash attention's `cu_seqlens`, widened for shared prefixes.
+
+    A pack is a run of segments, each the end of one sequence.
 
     A segment's path lists the pack's rows of that whole sequence: the prefix that it shares with earlier segments,
     then its own rows. Each of its tokens sees the path up to itself.

@@ -13,17 +13,22 @@ from torch import Tensor
 
 from shardtune.kernels.attention.segments import Segments, Tiles
 from shardtune.kernels.compiled import kernel_varying
+from shardtune.kernels.cpu import block_sizes
 from shardtune.kernels.custom_ops import first_derivative_only, outside_autocast_and_compile
 
 
 @dataclass(frozen=True)
 class ScoreOptions:
+    """How products of queries and keys become scores: scaled, soft-capped, and masked beyond a sliding window."""
+
     scale: float
     window: int | None = None
     softcap: float | None = None
 
 
-def _scores(products: Tensor, diagonal: Tensor, columns: Tensor, options: Scoring) -> tuple[Tensor, Tensor | float]:
+def _scores(
+    products: Tensor, diagonal: Tensor, columns: Tensor, options: ScoreOptions
+) -> tuple[Tensor, Tensor | float]:
     """Masked scores, and their derivative by the products."""
     scores = products.float() * options.scale
     slope: Tensor | float = options.scale
@@ -99,8 +104,7 @@ class _Gather:
 
 
 def _gathers(segments: Segments, query: Tensor, key: Tensor, window: int | None) -> Any:
-    # A CPU's blocks should stay in its cache; a GPU's should be large enough to hide the launches.
-    most_scores = (2**21 if query.is_cpu else 2**26) // query.shape[1]
+    most_scores = block_sizes(query).attention_scores // query.shape[1]
     for tiles in segments.tiles(window, most_scores):
         yield _Gather(tiles, segments, query.shape[1], key.shape[1])
 
@@ -115,16 +119,18 @@ class _TiledAttention(torch.autograd.Function):
         sinks: Tensor | None,
         segments: Segments,
         options: ScoreOptions,
+        compiled: bool,
     ) -> Tensor:
+        softmax = _softmax.variant(compiled)
         out = query.new_empty(len(query) + 1, query.shape[1], value.shape[2])
         log_totals = []
         for gather in _gathers(segments, query, key, options.window):
             products = gather.read(query, gather.queries) @ gather.read(key, gather.keys).mT
             row_sinks = None if sinks is None else gather.per_row(sinks)
-            weights, log_total = _softmax(products.flatten(0, 1), gather.diagonal, gather.columns, row_sinks, options)
+            weights, log_total = softmax(products.flatten(0, 1), gather.diagonal, gather.columns, row_sinks, options)
             gather.write(out, weights.view_as(products) @ gather.read(value, gather.keys))
             log_totals.append(log_total)
-        ctx.segments, ctx.options = segments, options
+        ctx.segments, ctx.options, ctx.compiled = segments, options, compiled
         ctx.save_for_backward(query, key, value, sinks, *log_totals)
         return out
 
@@ -142,7 +148,7 @@ class _TiledAttention(torch.autograd.Function):
             # Repeated queries read the spare row, whose gradient is zero.
             grads = gather.read(grad, gather.targets)
             products, grad_weights = queries @ keys.mT, grads @ gather.read(value, gather.keys).mT
-            weights, grad_products, mean = _softmax_backward(
+            weights, grad_products, mean = _softmax_backward.variant(ctx.compiled)(
                 products.flatten(0, 1),
                 grad_weights.flatten(0, 1),
                 gather.diagonal,
@@ -157,16 +163,23 @@ class _TiledAttention(torch.autograd.Function):
             if grad_sinks is not None:
                 lost = torch.exp(gather.per_row(sinks) - log_total) * mean
                 grad_sinks -= lost.view(gather.shape).sum(dim=(0, 2)).flatten()
-        return grad_query[:-1], grad_key, grad_value, grad_sinks, None, None
+        return grad_query[:-1], grad_key, grad_value, grad_sinks, None, None, None
 
 
 @outside_autocast_and_compile
 def tiled_attention(
-    query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: ScoreOptions, sinks: Tensor | None = None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    segments: Segments,
+    options: ScoreOptions,
+    sinks: Tensor | None = None,
+    compiled: bool = False,
 ) -> Tensor:
+    """Compute what `attend` does, in blocks."""
     if query.dtype == torch.float16 and options.scale < 1:
         # The products are stored before they are scaled, and could pass fp16's range. A power of two rounds nothing.
         early_scale = 2.0 ** math.floor(math.log2(options.scale))
         query, options = query * early_scale, replace(options, scale=options.scale / early_scale)
     tensors = (tensor.contiguous() for tensor in (query, key, value))
-    return _TiledAttention.apply(*tensors, sinks, segments, options)[:-1]
+    return _TiledAttention.apply(*tensors, sinks, segments, options, compiled)[:-1]
