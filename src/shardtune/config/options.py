@@ -13,6 +13,7 @@ OBJECTIVES = {
     "sft": ObjectiveTraits("replies", mean_over="tokens", dropout=True),
     "dpo": ObjectiveTraits("pairs", ("reference", "beta", "loss_type", "label_smoothing")),
     "orpo": ObjectiveTraits("pairs", ("beta",)),
+    "simpo": ObjectiveTraits("pairs", ("beta", "simpo_gamma", "label_smoothing")),
     "kto": ObjectiveTraits(
         "labelled", ("reference", "beta", "desirable_weight", "undesirable_weight"), crosses_examples=True
     ),
@@ -94,12 +95,15 @@ class TrainingOptions(_Group):
     """Training"""
 
     objective: Literal[*OBJECTIVES] = option("sft", "What to optimize.")  # type: ignore[valid-type]
-    beta: float = option(0.1, "DPO and KTO: the pull towards the reference. ORPO: the odds ratio's weight.", gt=0)
+    beta: float = option(
+        0.1, "DPO and KTO: the pull towards the reference. ORPO: the odds ratio's weight. SimPO: the scale.", gt=0
+    )
     reference: str = option(
         "start", "DPO and KTO compare with: the model at the `start`, its `base`, or a named adapter or model."
     )
     loss_type: Literal["sigmoid", "ipo"] = option("sigmoid", "The DPO loss.")
-    label_smoothing: float = option(0.0, "DPO: the share of preferences assumed to be wrong.", ge=0, lt=0.5)
+    label_smoothing: float = option(0.0, "DPO and SimPO: the share of preferences assumed to be wrong.", ge=0, lt=0.5)
+    simpo_gamma: float = option(0.5, "SimPO: the margin by which the chosen reply should win.", ge=0)
     desirable_weight: float = option(1.0, "KTO: the weight of desirable rows.", ge=0)
     undesirable_weight: float = option(1.0, "KTO: the weight of undesirable rows.", ge=0)
     batch_size: int | None = option(None, "Examples in one optimizer step, over all ranks. Default: 8.", ge=1)
