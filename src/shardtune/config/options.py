@@ -11,7 +11,7 @@ Switch = Literal["auto"] | bool
 # Each has its loss in the file of its name in `training/objectives/`.
 OBJECTIVES = {
     "sft": ObjectiveTraits("replies", mean_over="tokens", dropout=True),
-    "dpo": ObjectiveTraits("pairs", ("reference", "beta", "loss_type", "label_smoothing")),
+    "dpo": ObjectiveTraits("pairs", ("reference", "beta", "loss_type", "label_smoothing", "rpo_alpha")),
     "orpo": ObjectiveTraits("pairs", ("beta",)),
     "simpo": ObjectiveTraits("pairs", ("beta", "simpo_gamma", "label_smoothing")),
     "kto": ObjectiveTraits(
@@ -103,6 +103,7 @@ class TrainingOptions(_Group):
     )
     loss_type: Literal["sigmoid", "ipo"] = option("sigmoid", "The DPO loss.")
     label_smoothing: float = option(0.0, "DPO and SimPO: the share of preferences assumed to be wrong.", ge=0, lt=0.5)
+    rpo_alpha: float = option(0.0, "DPO: the weight of an SFT loss on the chosen replies, added to its own.", ge=0)
     simpo_gamma: float = option(0.5, "SimPO: the margin by which the chosen reply should win.", ge=0)
     desirable_weight: float = option(1.0, "KTO: the weight of desirable rows.", ge=0)
     undesirable_weight: float = option(1.0, "KTO: the weight of undesirable rows.", ge=0)

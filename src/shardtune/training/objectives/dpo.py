@@ -1,4 +1,4 @@
-"""Direct preference optimization, and IPO."""
+"""Direct preference optimization, and IPO, with an optional SFT term on the chosen replies."""
 
 from torch import Tensor
 
@@ -16,7 +16,7 @@ class Dpo(PairObjective):
         else:
             chosen, rejected = by_side(rewards)
             loss = self.preference_loss(chosen - rejected)
-        return loss, rewards
+        return loss + self.options.rpo_alpha * self.chosen_nll(scores), rewards
 
 
 OBJECTIVE = Dpo
