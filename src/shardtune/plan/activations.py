@@ -65,7 +65,7 @@ def layer_bytes(shape: LayerShape, run: Pass) -> LayerBytes:
 
 
 def _other_norm_bytes(shape: LayerShape, run: Pass) -> int:
-    """Transformers' norms save their input in fp32, and their output too if the weight is trained."""
+    """Return the bytes a value that Transformers' norms save: the fp32 input, and the output too if trained."""
     return 4 + 4 * any(product.trained for product in shape.mixing)
 
 
@@ -74,7 +74,7 @@ def _mask_bytes(run: Pass) -> int:
 
 
 def _adapters(products: tuple[Product, ...], run: Pass) -> int:
-    """A token's bytes that adapters save, beside their inputs."""
+    """Return a token's bytes that adapters save, beside their inputs."""
     return sum(
         product.uses * run.itemsize * (product.rank + product.dora * product.rows)
         + product.dropout * product.columns * (run.itemsize + _mask_bytes(run))
@@ -87,7 +87,7 @@ def _saves_input(products: tuple[Product, ...]) -> bool:
 
 
 def _decoding(products: tuple[Product, ...], run: Pass) -> int:
-    """The largest decoded matrix. Small ones are decoded together, and eager code works on a piece at a time."""
+    """Return the bytes for decoding the largest matrix. Small ones are decoded together, and eagerly in pieces."""
     dense = [product for product in products if product.decoded and not product.experts]
     sizes = [product.weights for product in dense]
     together = sum(sizes[:-1])
@@ -173,7 +173,7 @@ def _attention(shape: LayerShape, run: Pass) -> _Block:
 
 
 def loss_bytes(head: HeadShape, run: Pass, own_loop: bool) -> int:
-    """The final norm, the head and the loss, as if every token were trained."""
+    """Return the peak bytes of the final norm, the head and the loss, as if every token were trained."""
     size, hidden = run.itemsize, run.tokens * head.width
     slab = head.slab_rows * head.width * size * head.copied
     if own_loop:

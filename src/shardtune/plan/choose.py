@@ -21,7 +21,10 @@ _LEANER_SHARE = 0.85
 
 
 def plan_run(options: Options, source: ModelSource, data: Data | None, ranks: Ranks, training: bool = True) -> Plan:
-    """The same plan on every rank. Without `data`, it is for the caller's own loop over sequences of `max_length`."""
+    """Return a plan that fits, the same on every rank, or raise. Collective.
+
+    Without `data`, it is for the caller's own loop over sequences of `max_length`.
+    """
     inventory = take_inventory(options, source, data)
     plan = choose(Planner(options, source, inventory, measure_machine(options, ranks), data, training, data is None))
     if not plan.fits:
@@ -30,7 +33,7 @@ def plan_run(options: Options, source: ModelSource, data: Data | None, ranks: Ra
 
 
 def plan_leaner(plan: Plan, failed: Placement, failures: int) -> Plan | None:
-    """The fastest plan that needs clearly less device memory than `failed`, else the leanest, else None.
+    """Return the fastest plan that needs clearly less device memory than `failed`, else the leanest, else None.
 
     Each failure loads the model again, so the steps down grow with their number.
     """
@@ -45,6 +48,7 @@ def plan_leaner(plan: Plan, failed: Placement, failures: int) -> Plan | None:
 
 
 def choose(planner: Planner) -> Plan:
+    """Return the fastest plan that fits, or else the nearest, with the changes that would make it fit."""
     search = planner.search()
     plan = Plan(search.best(), search.estimator, None if planner.data else planner.length)
     return plan if plan.fits else replace(plan, remedies=list(remedies(planner)))

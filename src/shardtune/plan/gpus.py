@@ -47,7 +47,7 @@ GPUS = {
 
 
 def find_gpu(name: str) -> Gpu | None:
-    """The GPU in a name such as `A100-80GB`, `rtx4090` or `Tesla V100-SXM2-32GB`."""
+    """Return the GPU in a name such as `A100-80GB`, `rtx4090` or `Tesla V100-SXM2-32GB`."""
     words = re.findall(r"[A-Z0-9]+", name.upper().replace("RTX", " "))
     gpu = next((GPUS[word] for word in words if word in GPUS), None)
     size = next((match[1] for word in words if (match := re.fullmatch(r"([1-9]\d{0,3})GI?B?", word))), None)
@@ -55,5 +55,5 @@ def find_gpu(name: str) -> Gpu | None:
 
 
 def typical_gpu(memory: int) -> Gpu:
-    """What to assume of a GPU of which only the memory is known."""
+    """Return a common GPU to stand for one of which only the memory is known."""
     return GPUS["A100" if memory > 32 * 2**30 else "3090"]

@@ -41,7 +41,7 @@ def cpu_has_bf16() -> bool:
 
 
 def can_compile(device: torch.device) -> bool:
-    """Triton, too, builds its launchers with the system's compiler."""
+    """Return whether `torch.compile` works here. On a GPU it needs a C compiler too, for Triton's launchers."""
     has_headers = Path(sysconfig.get_path("include"), "Python.h").exists()
     if device.type == "cpu":
         return has_headers and bool(shutil.which(os.environ.get("CXX", "g++")))
@@ -56,7 +56,7 @@ def peak_memory_bytes(device: torch.device) -> int:
 
 
 def free_host_bytes(ranks_here: int = 1) -> int:
-    """What this node may still use, within the limits of its container and its Slurm job."""
+    """Return the bytes that this node may still use, within the limits of its container and its Slurm job."""
     rooms = [psutil.virtual_memory().available, *cgroup_rooms()]
     if limit := slurm_limit():
         # Where Slurm enforces its limit by polling, nothing but the environment shows it.
@@ -65,7 +65,7 @@ def free_host_bytes(ranks_here: int = 1) -> int:
 
 
 def cgroup_rooms(root: Path = Path("/")) -> Iterator[int]:
-    """The room under each limit on this process's cgroup and the groups above it."""
+    """Yield the free bytes under each limit on this process's cgroup and the groups above it."""
     membership = root / "proc/self/cgroup"
     for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controllers, path = line.split(":", 2)
@@ -87,7 +87,7 @@ def _read(path: Path) -> str:
 
 
 def slurm_limit() -> int:
-    """The job's memory on this node, or 0 if it has no limit."""
+    """Return the Slurm job's memory on this node, or 0 if it has no limit."""
 
     def number(name: str) -> int:
         return int(value) if (value := os.environ.get(f"SLURM_{name}", "")).isdigit() else 0
@@ -97,7 +97,7 @@ def slurm_limit() -> int:
 
 
 def free_disk_bytes(folder: Path) -> int:
-    """Checkpoints that are there already count as free, since new ones replace them."""
+    """Return the free bytes of `folder`'s disk. Its checkpoints count as free, since new ones replace them."""
     existing = next(path for path in (folder, *folder.absolute().parents) if os.access(path, os.F_OK))
     replaced = sum(path.stat().st_size for path in folder.glob("checkpoint-*/*/*.safetensors") if path.is_file())
     return shutil.disk_usage(existing).free + replaced

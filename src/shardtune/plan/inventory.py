@@ -24,7 +24,9 @@ from shardtune.parallel.shard import shared_parameters
 from shardtune.plan.shapes import HeadShape, LayerShape, head_shape, layer_shape
 
 
-class Held(NamedTuple):
+class TensorSpec(NamedTuple):
+    """A parameter or a buffer, as FSDP2 sees it: it is sharded by rows."""
+
     rows: int
     row_bytes: int
     trained: bool
@@ -32,7 +34,7 @@ class Held(NamedTuple):
     replicated: bool
 
 
-class Share(NamedTuple):
+class ShardBytes(NamedTuple):
     """A rank's bytes of one group."""
 
     frozen: int
@@ -52,23 +54,26 @@ class Inventory:
     itemsize: int
     # Layers that hold the same tensors are of one kind. `layers` has each one's index in `kinds` and `shapes`.
     layers: list[int]
-    kinds: list[tuple[Held, ...]]
+    kinds: list[tuple[TensorSpec, ...]]
     shapes: list[LayerShape]
-    slabs: list[tuple[Held, ...]]
-    root: tuple[Held, ...]
+    slabs: list[tuple[TensorSpec, ...]]
+    root: tuple[TensorSpec, ...]
     head: HeadShape
     parameters: int
     trainable: int
     vocabulary_paths: Sequence[str]
     fusion: FusionReport
 
-    def whole(self, share: Share) -> int:
-        """A group's gathered bytes. Full tuning gathers its fp32 weights in the precision of the run."""
+    def gathered_bytes(self, share: ShardBytes) -> int:
+        """Return a group's gathered bytes. Full tuning gathers its fp32 weights in the precision of the run."""
         return share.frozen_gathered + share.trained_gathered // (4 // self.itemsize if self.tuning.full else 1)
 
 
 def _may_train_token_rows(options: Options, source: ModelSource, data: Data | None) -> bool:
-    """Only the weights tell whether a special token's row was ever learned, so any but the base's own EOS may be."""
+    """Return whether the run may train rows of the embedding and the head.
+
+    Only the weights tell whether a special token's row was ever learned, so any but the base's own EOS may need it.
+    """
     if options.added_tokens or not data:
         return bool(options.added_tokens)
     # The tokenizer's EOS follows the chat template, so it may be one that the base has never seen.
@@ -78,13 +83,14 @@ def _may_train_token_rows(options: Options, source: ModelSource, data: Data | No
 
 
 def take_inventory(options: Options, source: ModelSource, data: Data | None = None) -> Inventory:
+    """Build the run's model on the meta device, and return what it holds."""
     tuning, _ = choose_tuning(options, source)
     dtype = DTYPES[options.precision]
     model = build_model(source, tuning, dtype, source.expected_format)
     modules = decoder_layers(model)
     shared, counted = shared_parameters(modules), set()
 
-    def held(unit: nn.Module) -> tuple[Held, ...]:
+    def specs(unit: nn.Module) -> tuple[TensorSpec, ...]:
         found = []
         for module in unit.modules():
             for tensor in (*module._parameters.values(), *module._buffers.values()):
@@ -95,12 +101,12 @@ def take_inventory(options: Options, source: ModelSource, data: Data | None = No
                     shards = (
                         isinstance(tensor, nn.Parameter) and (large or tensor.requires_grad) and tensor not in shared
                     )
-                    found.append(Held(rows, tensor.nbytes // rows, tensor.requires_grad, not shards))
+                    found.append(TensorSpec(rows, tensor.nbytes // rows, tensor.requires_grad, not shards))
         return tuple(found)
 
     head = head_shape(model, _may_train_token_rows(options, source, data))
-    layers = [held(layer) for layer in modules]
-    slabs = [held(module) for module in model.modules() if isinstance(module, Slab)]
+    layers = [specs(layer) for layer in modules]
+    slabs = [specs(module) for module in model.modules() if isinstance(module, Slab)]
     examples = dict(zip(layers, modules, strict=True))
     kinds, shapes = list(examples), [layer_shape(layer, model, head.width) for layer in examples.values()]
     indices = [kinds.index(tensors) for tensors in layers]
@@ -111,7 +117,7 @@ def take_inventory(options: Options, source: ModelSource, data: Data | None = No
         kinds,
         shapes,
         slabs,
-        held(model),
+        specs(model),
         head,
         *count_parameters(model),
         vocabulary_paths(model),
@@ -120,7 +126,11 @@ def take_inventory(options: Options, source: ModelSource, data: Data | None = No
 
 
 @cache
-def share_of(group: tuple[Held, ...], ranks: int, shards_trained: bool, offloaded: bool, pinned: bool) -> Share:
+def shard_bytes(
+    group: tuple[TensorSpec, ...], ranks: int, shards_trained: bool, offloaded: bool, pinned: bool
+) -> ShardBytes:
+    """Return one rank's bytes of an FSDP2 group that is sharded over `ranks`."""
+    # Each pair is the frozen tensors' bytes and the trained ones'.
     device, host, gathered, trained_offloaded = [0, 0], [0, 0], [0, 0], 0
     for rows, row_bytes, trained, replicated in group:
         managed = not replicated and (shards_trained if trained else ranks > 1 or offloaded)
@@ -131,9 +141,9 @@ def share_of(group: tuple[Held, ...], ranks: int, shards_trained: bool, offloade
             trained_offloaded += size * trained
         else:
             device[trained] += size
-    return Share(device[0], device[1], host[0], host[1], trained_offloaded, gathered[0], gathered[1])
+    return ShardBytes(device[0], device[1], host[0], host[1], trained_offloaded, gathered[0], gathered[1])
 
 
 def pinned_size(size: int) -> int:
-    """PyTorch rounds each pinned allocation up to a power of two."""
+    """Return `size` rounded up to a power of two, as PyTorch rounds each pinned allocation."""
     return 1 << (size - 1).bit_length() if size else 0

@@ -40,7 +40,7 @@ class Machine:
 
 
 def measure_machine(options: Options, ranks: Ranks) -> Machine:
-    """What the least of the ranks has, so that all of them make the same plan. Collective."""
+    """Return the least that any rank has of each resource, so that all of them make the same plan. Collective."""
     # No rank may measure while another is still freeing or filling memory.
     ranks.gather(None)
     own = _seen_from(ranks.device, options, ranks.local_size, ranks.world_size // ranks.local_size)
@@ -48,7 +48,7 @@ def measure_machine(options: Options, ranks: Ranks) -> Machine:
 
 
 def describe_machine(options: Options) -> Machine:
-    """For `shardtune plan`. What the options leave open is taken from this machine."""
+    """Return the machine that the options of `shardtune plan` describe. What they leave open is measured here."""
     visible = torch.cuda.device_count() if options.gpu_type or options.gpu_memory else count_usable_gpus()
     node_ranks, nodes = options.gpus or options.nproc or visible or 1, options.nodes or 1
     if options.gpus and options.nproc not in (None, options.gpus):
@@ -79,7 +79,11 @@ def _described(options: Options, node_ranks: int, nodes: int) -> Machine:
 
 
 def _seen_from(device: torch.device, options: Options, node_ranks: int, nodes: int, started: int = 0) -> Machine:
-    """`started` is how many of the node's ranks are running, if not all. What they hold is part of the plan."""
+    """Return the machine as one rank measures it.
+
+    `started` is how many of the node's ranks are running, if not all. What they hold counts as free, since it is part
+    of the plan.
+    """
     started, resident = started or node_ranks, hardware.resident_bytes()
     machine = Machine(
         node_ranks,

@@ -16,7 +16,7 @@ _GPU_GIBIBYTES = (16, 24, 32, 40, 48, 80, 141)
 
 
 def remedies(planner: Planner) -> Iterator[str]:
-    """Each is enough by itself. Those that leave the result as it is come first."""
+    """Yield changes that each make the run fit. Those that leave its result as it is come first."""
     if planner.fits():
         yield "an --output_dir on a larger disk"
         return

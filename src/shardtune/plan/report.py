@@ -40,7 +40,7 @@ class Plan:
 
     @property
     def disk_bytes(self) -> int:
-        """The checkpoints that are kept, the one being written, the best one, and the result."""
+        """Return the bytes of the checkpoints that are kept, the one being written, the best one, and the result."""
         options = self.estimator.options
         return self._disk_bytes((options.save_total_limit or 1) + 1 + bool(options.eval_dataset or options.val_size))
 

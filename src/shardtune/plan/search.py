@@ -9,12 +9,12 @@ from itertools import product
 from shardtune.config.options import Switch
 from shardtune.parallel.placement import Placement
 from shardtune.plan.memory import Estimator
-from shardtune.plan.speed import Clock
+from shardtune.plan.speed import StepTimeModel
 
 # Larger packs gain little.
 _CPU_PACK_TOKENS, _GPU_PACK_TOKENS = 4096, 8192
 _SMALLEST_PACK = 128
-# A rough clock cannot tell smaller gains from none, so the simpler placement, which comes first, stays.
+# A rough step time cannot tell smaller gains from none, so the simpler placement, which comes first, stays.
 _LEAST_GAIN = 0.002
 # The rest of the host is used only by a run that cannot fit without it.
 _POLITE_HOST_SHARE = 0.85
@@ -23,7 +23,7 @@ _LAST_RESORT = 100
 
 class Search:
     def __init__(self, estimator: Estimator) -> None:
-        self.estimator, self._clock = estimator, Clock(estimator)
+        self.estimator, self._times = estimator, StepTimeModel(estimator)
         options, machine, layers = estimator.options, estimator.machine, len(estimator.inventory.layers)
         self._options, self._machine, self._workload, self._layers = options, machine, estimator.workload, layers
         self._recomputed = _counts(options.recompute if self._workload.training else False, layers)
@@ -33,7 +33,7 @@ class Search:
         self._offloaded = _counts(offload, layers + 1)
 
     def best(self) -> Placement:
-        """The fastest that fits or, if none does, the one that comes closest."""
+        """Return the fastest placement that fits or, if none does, the one that comes closest."""
         for base, host_share in product(self._bases(), (_POLITE_HOST_SHARE, 1.0)):
             best, to_beat = None, float("inf")
             for shape in self._shapes(base, host_share):
@@ -46,7 +46,7 @@ class Search:
         return min(self._most_recomputed(self._bases()[0]), key=self._excess)
 
     def leanest(self) -> Placement:
-        """The placement that needs least of the device, among those that the host has room for."""
+        """Return the placement that needs least of the device, among those that the host has room for."""
 
         def need(placement: Placement) -> tuple[bool, int]:
             memory = self.estimator.estimate(placement)
@@ -62,25 +62,28 @@ class Search:
         return any(any(self._fitting(shape, 1.0)) for shape in self._shapes(self._bases()[-1], 1.0))
 
     def _cost(self, placement: Placement) -> float:
-        """Sharded adapters follow their layers to the host, which is for when they do not fit on the device."""
+        """Return the placement's estimated step time.
+
+        Offloaded adapters rank last: they are slow, and only for runs that fit no other way.
+        """
         adapters_leave = placement.shard_adapters and placement.offload_layers and not self._workload.own_loop
-        return self._clock.step_seconds(placement) * (_LAST_RESORT if adapters_leave else 1)
+        return self._times.step_seconds(placement) * (_LAST_RESORT if adapters_leave else 1)
 
     def _excess(self, placement: Placement) -> tuple[float, int]:
         memory = self.estimator.estimate(placement)
         return memory.load, sum(memory.device) + sum(memory.host)
 
     def _bases(self) -> list[Placement]:
-        """The preferred choices that the clock does not price, and then those that need less memory."""
+        """Return the choices that the step time leaves out: the preferred ones, then those that need less memory."""
         asked, machine = self._options.compile, self._machine
-        compiled = machine.can_compile and (self._clock.compiling_pays() if asked == "auto" else asked)
+        compiled = machine.can_compile and (self._times.compiling_pays() if asked == "auto" else asked)
         bases = [Placement(compile=compiled)]
         if machine.gpu and machine.can_compile and asked == "auto" and not compiled:
             bases.append(Placement(compile=True))
         return [*bases, replace(bases[-1], stage_checkpoints=False)]
 
     def _shapes(self, base: Placement, host_share: float) -> Iterator[Placement]:
-        """Every choice but the numbers of layers to recompute and to offload, the simplest first."""
+        """Yield every choice but the numbers of layers to recompute and to offload, the simplest first."""
         machine, workload, full = self._machine, self._workload, self.estimator.inventory.tuning.full
         groups = {"replicate": 1, "hybrid": machine.node_ranks, "shard": machine.ranks}
         layouts = dict.fromkeys(groups.values() if self._options.layout == "auto" else [groups[self._options.layout]])
@@ -113,7 +116,7 @@ class Search:
         return _GPU_PACK_TOKENS if self._machine.gpu else _CPU_PACK_TOKENS
 
     def _pack_sizes(self) -> list[int]:
-        """From a rank's whole step down to the longest example."""
+        """Return the pack sizes to try, from a rank's whole step down to the longest example."""
         workload = self._workload
         if not workload.packable:
             return [workload.longest]
@@ -138,7 +141,7 @@ class Search:
         return sorted({self._offloaded[(len(self._offloaded) - 1) * quarter // 4] for quarter in range(5)})
 
     def _fitting(self, shape: Placement, host_share: float) -> Iterator[Placement]:
-        """For a few amounts of offloading: the least recomputation that fits, then the least offloading beside it."""
+        """Yield, for a few limits on offloading, the least recomputation and then the least offloading that fit."""
 
         def has_room(recomputed: int, offloaded: int) -> bool:
             memory = self.estimator.estimate(self._with(shape, recomputed, offloaded))
@@ -166,7 +169,7 @@ def _either(allowed: bool) -> tuple[bool, ...]:
 
 
 def first_fitting(choices: Sequence[int], fits: Callable[[int], bool]) -> int | None:
-    """Each of `choices` needs less memory than the one before it."""
+    """Return the first of `choices` that fits, by bisection. Each must need less memory than the one before it."""
     if choices and fits(choices[0]):
         return choices[0]
     return choices[bisect_left(choices, True, key=fits)] if choices and fits(choices[-1]) else None

@@ -129,7 +129,7 @@ def layer_shape(layer: nn.Module, model: PreTrainedModel, width: int) -> LayerSh
 
 
 def _setting(config: Any, *names: str) -> int | None:
-    """The first of these that the config has. Some families give one value for each layer."""
+    """Return the first of these that the config has. Some families give one value for each layer."""
     value = next(filter(None, (getattr(config, name, None) for name in names)), None)
     return max(filter(None, value), default=None) if isinstance(value, list | tuple) else value
 

@@ -20,7 +20,7 @@ _HOST_PENALTY = 1.03
 _PAGE_FAULTS = 1.4
 
 
-class Clock:
+class StepTimeModel:
     def __init__(self, estimator: Estimator) -> None:
         self.estimator = estimator
         inventory, machine, workload = estimator.inventory, estimator.machine, estimator.workload
@@ -50,7 +50,7 @@ class Clock:
         self._by_pack = [0.0, *accumulate(by_pack[kind] + _LAYER_SECONDS for kind in inventory.layers)]
         self._passes = 1 + workload.training * (2 if inventory.tuning.full else 1)
         self._head = 2 * inventory.head.tokens * inventory.head.width / flops
-        self._trained_tensors = sum(held.trained for kind in inventory.layers for held in inventory.kinds[kind])
+        self._trained_tensors = sum(spec.trained for kind in inventory.layers for spec in inventory.kinds[kind])
 
     def compiling_pays(self) -> bool:
         workload, on_gpu = self.estimator.workload, bool(self.estimator.machine.gpu)
@@ -82,12 +82,14 @@ class Clock:
         return self._link if ranks <= self.estimator.machine.node_ranks else min(self._link, _NETWORK)
 
     def _transfer_seconds(self, placement: Placement) -> float:
-        """For one pack."""
+        """Return the seconds that one pack spends on gathers, reductions and copies to and from the host."""
         estimator, ranks = self.estimator, placement.shard_ranks
         world, training = estimator.machine.ranks, estimator.workload.training
         weights = estimator.weights(placement)
         again = training and not placement.keep_gathered
-        gathered = estimator.inventory.whole(weights.total) + again * estimator.inventory.whole(weights.layers)
+        gathered = estimator.inventory.gathered_bytes(weights.total) + again * estimator.inventory.gathered_bytes(
+            weights.layers
+        )
         reduced = weights.total.trained_gathered * training
         seconds = (gathered + reduced) * ((ranks - 1) / ranks / self._link_between(ranks) + 4 / self._bandwidth)
         seconds += 2 * reduced / ranks / self._link_between(world) * (ranks < world)
@@ -96,7 +98,7 @@ class Clock:
         return seconds + 3 * _PARAMETER_SECONDS * self._trained_tensors * placement.shard_adapters
 
     def _update_seconds(self, placement: Placement) -> float:
-        """AdamW, and the reduction of replicated gradients."""
+        """Return the seconds of AdamW's update, and of the reduction of replicated gradients."""
         world, total = self.estimator.machine.ranks, self.estimator.weights(placement).total
         reducing = 0 if total.trained_gathered else 2 * total.trained * (world - 1) / world / self._link_between(world)
         return reducing + 7 * (total.trained / self._bandwidth + total.trained_offloaded / 2e10)

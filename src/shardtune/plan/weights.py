@@ -5,18 +5,18 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardtune.parallel.placement import Placement
-from shardtune.plan.inventory import Held, Inventory, Share, share_of
+from shardtune.plan.inventory import Inventory, ShardBytes, TensorSpec, shard_bytes
 
 
 class Weights(NamedTuple):
-    total: Share
-    layers: Share
-    largest_layer: Share
-    largest_slab: Share
-    root: Share
+    total: ShardBytes
+    layers: ShardBytes
+    largest_layer: ShardBytes
+    largest_slab: ShardBytes
+    root: ShardBytes
 
 
-class Buffers(NamedTuple):
+class FsdpBuffers(NamedTuple):
     """What FSDP2 holds on the device beside the shards."""
 
     forward: int
@@ -37,48 +37,54 @@ class Buffers(NamedTuple):
 def count_weights(
     inventory: Inventory, pinned: bool, ranks: int, shards_trained: bool, offloaded: int, vocabulary: bool
 ) -> Weights:
-    def shares(groups: Counter[tuple[tuple[Held, ...], bool]]) -> tuple[Share, Share]:
-        """Their sum, and the largest."""
-        each = {key: share_of(key[0], ranks, shards_trained, key[1], pinned) for key in groups}
+    """Return a rank's bytes when weights are sharded over `ranks` and the first `offloaded` layers are on the host."""
+
+    def shares(groups: Counter[tuple[tuple[TensorSpec, ...], bool]]) -> tuple[ShardBytes, ShardBytes]:
+        """Return the sum of the groups' bytes, and the largest group's."""
+        each = {key: shard_bytes(key[0], ranks, shards_trained, key[1], pinned) for key in groups}
         totals = [[part * count for part in each[key]] for key, count in groups.items()]
-        return _add(totals), max(each.values(), key=inventory.whole, default=_add([]))
+        return _add(totals), max(each.values(), key=inventory.gathered_bytes, default=_add([]))
 
     counts = Counter((kind, index < offloaded) for index, kind in enumerate(inventory.layers))
     layers, layer = shares(Counter({(inventory.kinds[kind], away): n for (kind, away), n in counts.items()}))
     slabs, slab = shares(Counter((slab, vocabulary) for slab in inventory.slabs))
-    root = share_of(inventory.root, ranks, shards_trained, False, pinned)
+    root = shard_bytes(inventory.root, ranks, shards_trained, False, pinned)
     return Weights(_add([layers, slabs, root]), layers, layer, slab, root)
 
 
-def _add(shares: Sequence[Sequence[int]]) -> Share:
-    return Share(*(sum(share[index] for share in shares) for index in range(len(Share._fields))))
+def _add(shares: Sequence[Sequence[int]]) -> ShardBytes:
+    return ShardBytes(*(sum(share[index] for share in shares) for index in range(len(ShardBytes._fields))))
 
 
-def count_buffers(inventory: Inventory, on_gpu: bool, placement: Placement, weights: Weights) -> Buffers:
-    layer, slab, root = map(inventory.whole, (weights.largest_layer, weights.largest_slab, weights.root))
+def count_buffers(inventory: Inventory, on_gpu: bool, placement: Placement, weights: Weights) -> FsdpBuffers:
+    """Return the bytes of FSDP2's gathered weights and whole gradients, at each moment of a step."""
+    layer, slab, root = map(inventory.gathered_bytes, (weights.largest_layer, weights.largest_slab, weights.root))
     ranks, gloo = placement.shard_ranks, not on_gpu and placement.shard_ranks > 1
-    kept = inventory.whole(weights.layers) - layer if placement.keep_gathered else 0
+    kept = inventory.gathered_bytes(weights.layers) - layer if placement.keep_gathered else 0
 
-    def held(size: int, offloaded: bool, copies: int) -> tuple[int, int]:
-        """A gather fills a buffer, which is copied out to the parameters. Offloaded shards pass through a third."""
+    def gathering(size: int, offloaded: bool, copies: int) -> tuple[int, int]:
+        """Return the bytes of a gathered group, and those that exist only while the next gather starts.
+
+        A gather fills a buffer, which is copied out to the parameters. Offloaded shards pass through a third.
+        """
         if ranks == 1:
             return size * (1 + offloaded), size * offloaded // 4
         return size * copies, size * offloaded // ranks
 
-    def gradient(share: Share) -> int:
-        return inventory.whole(share._replace(frozen_gathered=0))
+    def gradient(share: ShardBytes) -> int:
+        return inventory.gathered_bytes(share._replace(frozen_gathered=0))
 
-    def reducing(share: Share) -> int:
-        """In fp32, from the whole gradient to the rank's part of it. Gloo reduces a copy."""
+    def reducing(share: ShardBytes) -> int:
+        """Return the peak bytes of a group's fp32 reduce-scatter. Gloo reduces a copy."""
         whole = share.trained_gathered
         return whole + max(gradient(share), whole * gloo + whole // ranks)
 
     offloads = bool(placement.offload_layers)
-    backward, arriving = held(layer, offloads, 1 if placement.keep_gathered else 2)
-    return Buffers(
+    backward, arriving = gathering(layer, offloads, 1 if placement.keep_gathered else 2)
+    return FsdpBuffers(
         # In the forward pass, FSDP2 also keeps the buffer of the layer that is running.
-        forward=root + kept + held(layer, offloads, 3)[0],
-        head=root + kept + layer * placement.keep_gathered + sum(held(slab, placement.offload_vocabulary, 2)),
+        forward=root + kept + gathering(layer, offloads, 3)[0],
+        head=root + kept + layer * placement.keep_gathered + sum(gathering(slab, placement.offload_vocabulary, 2)),
         kept=kept,
         backward=root + backward,
         arriving=arriving,

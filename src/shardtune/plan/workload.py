@@ -93,7 +93,7 @@ def measured_workload(options: Options, data: Data, packing: Packing, ranks: int
 
 
 def _busiest(lengths: Sequence[int], ranks: int) -> int:
-    """The most tokens on a rank when each example, longest first, goes to the rank with the fewest."""
+    """Return the most tokens on a rank when each example, longest first, goes to the rank with the fewest."""
     loads = [0] * ranks
     for length in sorted(lengths, reverse=True):
         heapq.heapreplace(loads, loads[0] + length)
