@@ -98,6 +98,7 @@ def test_preference_keys(read):
     options = read(f"{FACTORY} --stage dpo --dpo_beta 0.3 --dpo_label_smoothing 0.1")
     check(options, objective="dpo", beta=0.3, label_smoothing=0.1)
     check(read(f"{FACTORY} --stage dpo --pref_loss orpo --pref_beta 0.2"), objective="orpo", beta=0.2)
+    check(read(f"{FACTORY} --stage dpo --pref_loss simpo --simpo_gamma 0.9"), objective="simpo", simpo_gamma=0.9)
     check(read(f"{FACTORY} --stage kto --kto_rejected_weight 3"), objective="kto", undesirable_weight=3)
     check(read("run.yaml --from axolotl", "base_model: m\nrl: ipo\nrl_beta: 0.4"), loss_type="ipo", beta=0.4)
 

@@ -7,6 +7,7 @@ import torch
 from datasets import Dataset
 from transformers import AutoTokenizer
 from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer
+from trl.experimental.cpo import CPOConfig, CPOTrainer
 from trl.experimental.orpo import ORPOTrainer
 
 from tests.support.commands import train
@@ -16,6 +17,7 @@ from tests.support.reference import assert_same_steps, load_peft, log_probabilit
 
 SCHEDULE = {"max_steps": 3, "learning_rate": 2e-3, "lr_scheduler_type": "constant"}
 BATCH = 4
+SIDES = ("chosen", "rejected")
 
 
 def random_pairs(count):
@@ -54,13 +56,17 @@ def run_trl(trainer_class, config_class, base, rows, folder, batch=BATCH, **sett
         def _prepare_dataset(self, dataset, *args, **kwargs):
             return dataset
 
+        def tokenize_row(self, row, model=None):
+            return row
+
     _, dense, adapter = base
     fixed = {"use_cpu": True, "bf16": False, "logging_steps": 1, "report_to": [], "save_strategy": "no"}
     batches = {"per_device_train_batch_size": batch, "gradient_accumulation_steps": BATCH // batch}
     config = config_class(folder, train_sampling_strategy="sequential", **SCHEDULE, **fixed, **batches, **settings)
+    reference = {} if trainer_class is CPOTrainer else {"ref_model": load_peft(dense, adapter).merge_and_unload()}
     trainer = Tokenized(
         load_peft(dense, adapter),
-        ref_model=load_peft(dense, adapter).merge_and_unload(),
+        **reference,
         args=config,
         train_dataset=Dataset.from_list(rows),
         processing_class=AutoTokenizer.from_pretrained(dense),
@@ -86,13 +92,35 @@ def check_on_one_and_three_ranks(base, rows, expected, folder, rewards=(), **opt
         ({"loss_type": "ipo"}, {"loss_type": ["ipo"]}),
         # With one pair at a time, TRL's `aot` is the sigmoid loss with label smoothing.
         ({"label_smoothing": 0.2}, {"loss_type": ["aot"], "label_smoothing": 0.2, "batch": 1}),
+        ({"rpo_alpha": 0.7}, {"loss_type": ["sigmoid", "sft"], "loss_weights": [1.0, 0.7]}),
     ],
-    ids=["sigmoid", "ipo", "smoothed"],
+    ids=["sigmoid", "ipo", "smoothed", "with sft"],
 )
 def test_dpo(base, ours, theirs, tmp_path):
     expected = run_trl(DPOTrainer, DPOConfig, base, PAIRS, tmp_path / "trl", beta=0.3, **theirs)
     rewards = ("rewards/chosen", "rewards/rejected", "rewards/margins")
     check_on_one_and_three_ranks(base, PAIR_ROWS, expected, tmp_path, rewards, objective="dpo", beta=0.3, **ours)
+
+
+def test_simpo(base, tmp_path):
+    masks = [{f"{side}_attention_mask": [1] * len(row[f"{side}_input_ids"]) for side in SIDES} for row in PAIR_ROWS]
+    texts = dict.fromkeys(("prompt", *SIDES), "unread")
+    rows = [row | mask | texts for row, mask in zip(PAIR_ROWS, masks, strict=True)]
+    settings = {"beta": 2.0, "simpo_gamma": 0.8, "label_smoothing": 0.1}
+    trl = {"loss_type": "simpo", "cpo_alpha": 0.0, "remove_unused_columns": False}
+    expected = run_trl(CPOTrainer, CPOConfig, base, rows, tmp_path / "trl", **settings, **trl)
+    rewards = ("rewards/chosen", "rewards/rejected", "rewards/margins", "rewards/accuracies")
+    check_on_one_and_three_ranks(base, PAIR_ROWS, expected, tmp_path, rewards, objective="simpo", **settings)
+
+
+def test_kto_scores_its_crossed_rows_with_the_same_reference(base, tmp_path):
+    """The base as the reference, once as the run's own model with its adapter off, and once loaded by itself."""
+    _, dense, adapter = base
+    options = {"model": dense, "adapter": adapter, "dataset": write_rows(tmp_path / "rows.jsonl", KTO_ROWS)}
+    options |= SCHEDULE | {"objective": "kto", "batch_size": 2, "learning_rate": 2e-2}
+    switched_off = train(tmp_path / "off", **options, reference="base")
+    assert any(step["kl"] > 0 for step in switched_off)
+    assert_same_steps(train(tmp_path / "loaded", **options, reference=dense), switched_off)
 
 
 def test_kto(base, tmp_path):

@@ -54,7 +54,7 @@ class FactoryKeys(base.TrainingKeys):
     disable_shuffling: bool = False
     disable_gradient_checkpointing: bool | None = None
     pure_bf16: bool = False
-    pref_loss: Literal["sigmoid", "ipo", "orpo"] = "sigmoid"
+    pref_loss: Literal["sigmoid", "ipo", "orpo", "simpo"] = "sigmoid"
 
 
 def derive_factory(keys: FactoryKeys, out: Translation) -> None:
@@ -102,8 +102,8 @@ def _set_turns(keys: FactoryKeys, out: Translation) -> None:
 
 def _set_objective(keys: FactoryKeys, out: Translation) -> None:
     if keys.stage == "dpo":
-        is_orpo = keys.pref_loss == "orpo"
-        out.set(objective="orpo" if is_orpo else "dpo", loss_type=None if is_orpo else keys.pref_loss)
+        is_dpo = keys.pref_loss in ("sigmoid", "ipo")
+        out.set(objective="dpo" if is_dpo else keys.pref_loss, loss_type=keys.pref_loss if is_dpo else None)
     else:
         out.set(objective="kto" if keys.stage == "kto" else None)
         out.no_effect(f"stage is {keys.stage}", "pref_loss", "dpo_loss")
@@ -136,6 +136,7 @@ LLAMA_FACTORY = Table(
         "dpo_beta": "beta",
         "orpo_beta": "beta",
         "dpo_loss": "pref_loss",
+        "simpo_gamma": "simpo_gamma",
         "dpo_label_smoothing": "label_smoothing",
         "kto_chosen_weight": "desirable_weight",
         "kto_rejected_weight": "undesirable_weight",
@@ -157,7 +158,7 @@ LLAMA_FACTORY = Table(
             "the loss is always plotted": "plot_loss",
             "each data set is always reported by itself": "eval_on_each_dataset",
             "the vocabulary grows when added tokens need it": "resize_vocab",
-            "it belongs to a method that is off": "galore_* apollo_* badam_* ppo_* oft_* pissa_iter simpo_gamma "
+            "it belongs to a method that is off": "galore_* apollo_* badam_* ppo_* oft_* pissa_iter "
             "freeze_trainable_* freeze_extra_modules loraplus_lr_embedding reward_model_* module_dropout kt_* fp8_* "
             "hyper_parallel_args asft_alpha eaft_alpha init_special_tokens",
             "it belongs to generation or export": "infer_* vllm_* sglang_* export_* generation_* eval_num_beams "
