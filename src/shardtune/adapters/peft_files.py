@@ -13,8 +13,6 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from shardtune.adapters.names import (
     LORA_B,
@@ -127,6 +125,9 @@ def read_adapter(name: str | Path, source: ModelSource | None = None) -> Adapter
 
 def _under_current_names(tensors: dict[str, Tensor], skeleton: PreTrainedModel) -> dict[str, Tensor]:
     """Rename modules that Transformers has since moved, as from Gemma 3's `language_model.model`, by its own rules."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+
     renamings = [rule for rule in get_model_conversion_mapping(skeleton) if isinstance(rule, WeightRenaming)]
     modules = {path for path, _ in skeleton.named_modules()}
 

@@ -4,16 +4,17 @@ import functools
 from collections import defaultdict
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from shardtune.errors import UserError
 from shardtune.quant.lazy import LazyTensor, Stored
+
+if TYPE_CHECKING:
+    from transformers.core_model_loading import WeightConverter
 
 # The stored keys that a converter takes, under each of its source patterns.
 Inputs = dict[str, list[str]]
@@ -31,6 +32,9 @@ class Origin:
 
 def match_keys(model: PreTrainedModel, stored: dict[str, Stored]) -> dict[str, Origin]:
     """The origin of each tensor of the model that the checkpoint holds."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
     targets = model.state_dict()
     transforms = get_model_conversion_mapping(model)
     renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
@@ -61,7 +65,7 @@ def match_keys(model: PreTrainedModel, stored: dict[str, Stored]) -> dict[str, O
 
 
 def _as_views(
-    name: str, converter: WeightConverter, inputs: Inputs, stored: dict[str, Stored], targets: dict[str, Tensor]
+    name: str, converter: "WeightConverter", inputs: Inputs, stored: dict[str, Stored], targets: dict[str, Tensor]
 ) -> dict[str, Origin] | None:
     """The conversions that only stack, split or transpose, which leave any run of rows readable by itself."""
     operations = [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations]
@@ -89,7 +93,7 @@ def _as_views(
 
 
 def _computed(
-    name: str, converter: WeightConverter, inputs: Inputs, stored: dict[str, Stored], model: PreTrainedModel
+    name: str, converter: "WeightConverter", inputs: Inputs, stored: dict[str, Stored], model: PreTrainedModel
 ) -> dict[str, Origin]:
     """Any other conversion runs in Transformers, on whole tensors."""
     tensors = {key: stored[key] for group in inputs.values() for key in group}

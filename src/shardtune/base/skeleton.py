@@ -7,8 +7,6 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
-from transformers.dynamic_module_utils import get_class_from_dynamic_module
-from transformers.initialization import no_init_weights
 
 from shardtune.errors import UserError
 
@@ -23,6 +21,8 @@ def auto_class(config: PreTrainedConfig) -> Any:
 
 
 def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+    from transformers.initialization import no_init_weights
+
     with torch.device("meta"), no_init_weights():
         model = auto_class(config).from_config(deepcopy(config), dtype=dtype, attn_implementation="eager")
     model.tie_weights()
@@ -34,6 +34,8 @@ def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedMo
 
 def build_remote_skeleton(config: PreTrainedConfig, dtype: torch.dtype, revision: str | None) -> PreTrainedModel:
     """A repository's own code computes its buffers only in its constructors, so those run on the CPU."""
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module
+    from transformers.initialization import no_init_weights
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
         return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)

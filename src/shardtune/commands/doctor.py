@@ -74,7 +74,8 @@ def judge_version(requirement: Requirement, installed: str | None) -> Finding:
         return Finding("problem", name, f"{installed or 'not installed'}: run pip install '{requirement}'")
     if name not in NEWEST_TESTED:
         return Finding("ok", name, installed)
-    tested = f"tested: {requirement.specifier}, up to {'.'.join(map(str, NEWEST_TESTED[name]))}"
+    oldest = ",".join(str(bound) for bound in requirement.specifier if bound.operator != "<")
+    tested = f"tested: {oldest}, up to {'.'.join(map(str, NEWEST_TESTED[name]))}"
     is_newer = Version(installed).release[:2] > NEWEST_TESTED[name]
     return Finding("warning" if is_newer else "ok", name, f"{installed} ({tested})")
 

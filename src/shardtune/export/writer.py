@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
 
 from shardtune.base.source import SIDE_FILES, ModelSource
 from shardtune.export.rounding import rounded
@@ -45,6 +44,8 @@ class ModelWriter:
                 tuple(shape)
             )
             if self._waiting.keys() >= set(origin.converted_with):
+                from transformers.core_model_loading import revert_weight_conversion
+
                 group = {name: self._waiting.pop(name) for name in origin.converted_with}
                 for key, tensor in revert_weight_conversion(self.checkpoint.skeleton, group).items():
                     self.stream.add(key, tensor)

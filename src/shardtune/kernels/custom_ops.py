@@ -23,7 +23,7 @@ def outside_autocast_and_compile(function: Callable[P, R]) -> Callable[P, R]:
             return function(*args, **kwargs)
 
     # Unlike `torch.compiler.disable`, this does not import the compiler for the commands that never call it.
-    return torch._disable_dynamo(call)
+    return getattr(torch, "_disable_dynamo", torch.compiler.disable)(call)
 
 
 def first_derivative_only(backward: Callable[..., R]) -> Callable[..., R]:

@@ -11,8 +11,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from torch.multiprocessing import _prctl_pr_set_pdeathsig  # type: ignore[attr-defined]
-
 from shardtune.errors import RunError, UserError
 from shardtune.parallel.cluster import report_failure
 from shardtune.parallel.ranks import leave_ranks
@@ -23,6 +21,8 @@ _ABORT_SECONDS = 15
 
 def run_rank(folder: Path, launcher: int, call: Callable[[], Any], handlers: dict[int, Any]) -> NoReturn:
     """Leave `result-RANK` in the folder, or `failure` if this rank is the first to fail."""
+    from torch.multiprocessing import _prctl_pr_set_pdeathsig  # type: ignore[attr-defined]
+
     _prctl_pr_set_pdeathsig(signal.SIGKILL)
     if os.getppid() != launcher:
         os._exit(1)

@@ -1,13 +1,20 @@
 """FSDP2's all-gather on CPU ranks."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather
 
 
-class GatherByBroadcasts(DefaultAllGather):
-    """Gloo's own all-gather copies everything through a second buffer, and takes two to four times as long."""
+class GatherByBroadcasts:
+    """Gathers by one broadcast from each rank, with the methods of FSDP2's private `AllGather`.
+
+    Gloo's own all-gather copies everything through a second buffer, and takes two to four times as long.
+    """
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
 
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, async_op: bool = False

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.utils._pytree import tree_leaves
 
 # PyTorch rounds a pinned allocation up to a power of two, and keeps each size apart. Blocks of one size waste least.
 HOST_BLOCK_BYTES = 2**23
@@ -36,6 +35,8 @@ class CopyStream:
 
 def before_backward(output: Any, call: Callable[[], None]) -> None:
     """Call when the backward pass reaches the module that returned `output`."""
+    from torch.utils._pytree import tree_leaves
+
     first = next((leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.requires_grad), None)
     if first is not None:
         first.register_hook(lambda _: call())

@@ -58,7 +58,7 @@ def shard_model(
     fully_shard(root, reshard_after_forward=False, ignored_params=replicated, **common)
     if ranks.device == torch.device("cpu"):
         for unit in (*slabs, *layers):
-            cast(FSDPModule, unit).set_custom_all_gather(GatherByBroadcasts())
+            cast(FSDPModule, unit).set_custom_all_gather(GatherByBroadcasts())  # type: ignore[arg-type]
     for unit in offloaded:
         _allocate_shards(unit, torch.device("cpu"))
     _allocate_shards(root, ranks.device)
