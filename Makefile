@@ -39,7 +39,7 @@ GPU_PYTHON := PYTHONPATH=$(CURDIR)/src:$(CURDIR)/build/gpu-site HF_HUB_OFFLINE=1
 GPU_PYTEST := $(GPU_PYTHON) -m pytest -q -m "gpu and not hub" --numprocesses 6 --dist loadfile
 # The other test files import oracles that a GPU machine may lack.
 GPU_TESTS := $(shell grep -rlE --include='test_*.py' 'mark\.gpu\b' tests | sort)
-KERNEL_TESTS := $(filter tests/kernels/% tests/formats/% tests/gpu/test_compiling.py,$(GPU_TESTS))
+KERNEL_TESTS := $(filter tests/kernels/% tests/quant/% tests/gpu/test_compiling.py,$(GPU_TESTS))
 
 # Needs no network and no installation: it uses the machine's own PyTorch, and the wheels of `gpu-wheels` in .whl.
 gpu-check: gpu-ready

@@ -100,8 +100,8 @@ def save(model: "PreTrainedModel", folder: str | os.PathLike[str], *, wait_secon
 
 
 def _read_options(options: dict[str, Any], config: str | os.PathLike[str] | None = None) -> "Options":
+    from shardtune.config.given import Setting
     from shardtune.config.read import read_options
-    from shardtune.config.settings import Setting
     from shardtune.parallel.cluster import count_ranks
 
     settings = {"from" if name == "from_" else name: Setting(value, name) for name, value in options.items()}

@@ -14,9 +14,9 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from shardtune.config.export_options import ChatOptions, ExportOptions
+from shardtune.config.given import Settings, as_bool, parse_flags, suggestion
 from shardtune.config.help import describe_flags
 from shardtune.config.options import RUN_GROUPS, Options
-from shardtune.config.settings import Settings, as_bool, parse_flags, suggestion
 from shardtune.config.validate import switches_of, validate
 from shardtune.errors import UserError
 from shardtune.parallel.cluster import adopt_slurm_step, count_ranks, report_failure

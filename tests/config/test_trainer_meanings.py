@@ -12,9 +12,9 @@ from yaml import safe_dump
 
 from shardtune.adapters.tuning import Tuning
 from shardtune.base.source import ModelSource
+from shardtune.config.given import Setting
 from shardtune.config.read import read_options
 from shardtune.config.run_file import write_run_file
-from shardtune.config.settings import Setting
 from shardtune.data.prepare import prepare_data
 from shardtune.errors import UserError
 from tests.support.chats import chat, texts, trained

@@ -4,10 +4,10 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from shardtune.config.given import Setting, Settings, normalize, suggestion
 from shardtune.config.options import Options, SourceOptions
 from shardtune.config.resolve import FIXED_BY_ADAPTER
 from shardtune.config.run_file import read_run_settings, without_defaults
-from shardtune.config.settings import Setting, Settings, normalize, suggestion
 from shardtune.config.stored_runs import carried_by_adapter, result_settings, run_folder_of
 from shardtune.config.trainers.accelerate import read_accelerate_environment, read_accelerate_file
 from shardtune.config.trainers.table import Translation

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import yaml
 
+from shardtune.config.given import Setting, Settings, read_settings
 from shardtune.config.options import Options
-from shardtune.config.settings import Setting, Settings, read_settings
 from shardtune.config.validate import validate
 
 RUN_FILE = "run.yaml"

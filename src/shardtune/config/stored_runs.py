@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 
 from shardtune.config.adapter_folder import adapter_folder
+from shardtune.config.given import Setting, Settings
 from shardtune.config.options import OBJECTIVES
 from shardtune.config.resolve import LORA_OPTIONS
 from shardtune.config.run_file import LEDGER, RUN_FILE, read_run_settings
-from shardtune.config.settings import Setting, Settings
 from shardtune.errors import UserError
 
 # With these, an adapter is the model that was trained. Its template comes with its tokenizer.

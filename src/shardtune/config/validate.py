@@ -5,7 +5,7 @@ from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
-from shardtune.config.settings import Setting, Settings, as_list, as_mapping, as_tokens, suggestion
+from shardtune.config.given import Setting, Settings, as_list, as_mapping, as_tokens, suggestion
 from shardtune.errors import UserError
 
 Declared = TypeVar("Declared", bound=BaseModel)

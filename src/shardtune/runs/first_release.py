@@ -6,9 +6,9 @@ That release had other defaults, and read some rows in other ways. The same comm
 from collections.abc import Callable
 from typing import Any
 
+from shardtune.config.given import Setting
 from shardtune.config.options import Options
 from shardtune.config.run_file import FIRST_RELEASE_MEANINGS
-from shardtune.config.settings import Setting
 from shardtune.config.stored_runs import carried_by_adapter
 from shardtune.console import notice
 from shardtune.data.prepare import Data, with_stored_tokens

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from shardtune.base.hub import read_json_object
+from shardtune.config.given import Setting
 from shardtune.config.options import Options
 from shardtune.config.run_file import without_defaults
-from shardtune.config.settings import Setting
 from shardtune.config.stored_runs import result_settings
 from shardtune.config.validate import validate
 

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
+from shardtune.config.given import read_settings
 from shardtune.config.options import Options
 from shardtune.config.run_file import RUN_FILE
-from shardtune.config.settings import read_settings
 from shardtune.console import notice
 from shardtune.data.chat.tokenizer import load_tokenizer
 from shardtune.data.prepare import prepare_data

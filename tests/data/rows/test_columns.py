@@ -7,7 +7,7 @@ import shlex
 
 import pytest
 
-from shardtune.config.settings import as_mapping
+from shardtune.config.given import as_mapping
 from shardtune.errors import UserError
 from tests.support.chats import chat, prepare, texts, trained
 

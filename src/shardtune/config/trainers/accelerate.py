@@ -3,8 +3,8 @@
 import os
 from typing import Literal
 
+from shardtune.config.given import Setting, Settings, read_settings
 from shardtune.config.options import option
-from shardtune.config.settings import Setting, Settings, read_settings
 from shardtune.config.trainers.common import OWN_CHECKPOINTS, OWN_KERNELS, OWN_LAUNCH, PLANNED, check_deepspeed
 from shardtune.config.trainers.table import OFF, Keys, Table, Translation, apply_nested, nested
 

@@ -3,8 +3,8 @@
 import re
 from typing import Literal
 
+from shardtune.config.given import as_list
 from shardtune.config.options import option
-from shardtune.config.settings import as_list
 from shardtune.config.trainers import common
 from shardtune.config.trainers.axolotl_data import DataKeys, set_data
 from shardtune.config.trainers.environment import direct_wandb, reports_to_wandb

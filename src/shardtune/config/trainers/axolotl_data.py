@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from shardtune.config.given import Setting
 from shardtune.config.options import option
-from shardtune.config.settings import Setting
 from shardtune.config.trainers import common
 from shardtune.config.trainers.table import Keys, Translation, nested
 from shardtune.config.validate import validate

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from shardtune.config.settings import as_list
+from shardtune.config.given import as_list
 from shardtune.config.trainers.table import Translation
 
 # These name a run in W&B, or say whether it is sent. A config cannot set any other variable.

@@ -2,8 +2,8 @@
 
 from typing import Literal
 
+from shardtune.config.given import as_list
 from shardtune.config.options import option
-from shardtune.config.settings import as_list
 from shardtune.config.trainers import common
 from shardtune.config.trainers import training_arguments as base
 from shardtune.config.trainers.table import OFF, Table, Translation, joined, same_names

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from shardtune.config.settings import Setting, Settings, as_list, normalize
+from shardtune.config.given import Setting, Settings, as_list, normalize
 from shardtune.config.validate import validate
 from shardtune.errors import UserError
 

@@ -1,7 +1,7 @@
 """Transformers' `TrainingArguments`, on which TRL, LLaMA-Factory and run_fsdp_qlora.py build."""
 
+from shardtune.config.given import as_bool, as_list
 from shardtune.config.options import option
-from shardtune.config.settings import as_bool, as_list
 from shardtune.config.trainers import common
 from shardtune.config.trainers.accelerate import FSDP, LAYOUTS
 from shardtune.config.trainers.environment import show_gpus

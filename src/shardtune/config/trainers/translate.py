@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
+from shardtune.config.given import Setting, Settings, suggestion
 from shardtune.config.options import Options
 from shardtune.config.resolve import FIXED_BY_ADAPTER, is_given, without_effect
-from shardtune.config.settings import Setting, Settings, suggestion
 from shardtune.config.trainers.axolotl import AXOLOTL
 from shardtune.config.trainers.llama_factory import LLAMA_FACTORY
 from shardtune.config.trainers.llama_recipes import LLAMA_RECIPES

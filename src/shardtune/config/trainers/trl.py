@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from typing import Literal
 
+from shardtune.config.given import Setting, as_list
 from shardtune.config.options import option
-from shardtune.config.settings import Setting, as_list
 from shardtune.config.trainers import common
 from shardtune.config.trainers import training_arguments as base
 from shardtune.config.trainers.environment import WANDB_VARIABLES, direct_wandb, reports_to_wandb, show_gpus
