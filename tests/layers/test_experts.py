@@ -7,14 +7,15 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from shardtune.layers.routing import Routing, routed_product
+from shardtune.layers.grouped_matmul import grouped_matmul
+from shardtune.layers.routing import Routing
 from tests.support.commands import run_ranks
 from tests.support.families import tiny_family
 from tests.support.first_step import assert_same_step, first_steps, reference_step
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_routed_product_matches_each_token_alone(seed):
+def test_grouped_matmul_matches_each_token_alone(seed):
     pick, generator = random.Random(seed), torch.manual_seed(seed)
     experts, tokens, choices = pick.randint(3, 12), pick.choice([1, 7, 150]), pick.randint(1, 3)
     chosen = torch.multinomial(torch.rand(experts).pow(4).expand(tokens, -1), choices, generator=generator)
@@ -25,11 +26,11 @@ def test_routed_product_matches_each_token_alone(seed):
     ]
     kept = torch.rand(tokens, 9) > 0.3 if seed % 2 else torch.ones(tokens, 9)
 
-    routing = Routing(chosen, experts, most_in_batch=pick.choice([1, 3, 99]))
-    dropped = routing.spread(x * kept) if seed % 2 else None
+    routing = Routing(chosen, experts, largest_group=pick.choice([1, 3, 99]))
+    dropped = routing.dispatch(x * kept) if seed % 2 else None
     factors = a[routing.experts], b[routing.experts]
-    rows = routed_product(routing.spread(x), routing, lambda batch: frozen[batch.experts], 5, *factors, dropped)
-    found = routing.collect(rows)
+    rows = grouped_matmul(routing.dispatch(x), routing, lambda group: frozen[group.experts], 5, *factors, dropped)
+    found = routing.combine(rows)
     expected = torch.einsum("tkoi,ti->tko", frozen[chosen], x) + torch.einsum("tkoi,ti->tko", (b @ a)[chosen], x * kept)
     torch.testing.assert_close(found, expected)
     grad = torch.randn_like(expected)
