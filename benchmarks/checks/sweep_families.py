@@ -109,10 +109,10 @@ def compare(family: str, folder: Path) -> dict[str, Any]:
         return {"result": "untried", "reason": one_line(error)}
     lora = first_step(model, folder / "lora", placement=PLACEMENT)
     assert_same_step(lora, reference_step(load_reference(model, folder / "lora")))
-    full = first_step(model, folder / "full", tune="full")
+    full = first_step(model, folder / "full", tune="full", router_aux_loss_coef=0)
     assert_same_step(full, reference_step(load_reference(folder / "full")))
     # Dropout also puts the model in training mode.
-    for settings, exact in (({"lora_dropout": 1e-6}, lora), ({"tune": "full"}, full)):
+    for settings, exact in (({"lora_dropout": 1e-6}, lora), ({"tune": "full", "router_aux_loss_coef": 0}, full)):
         rounded = first_step(model, precision="bf16", **settings)
         assert abs(rounded["loss"] - exact["loss"]) < BF16_LOSS_TOLERANCE, (rounded, exact)
         assert math.isfinite(rounded["grad_norm"]), rounded

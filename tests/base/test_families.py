@@ -29,8 +29,8 @@ VARIANTS = {
     "router logits": ("mixtral", {"output_router_logits": True}, {}),
     "layerdrop": ("opt", {"layerdrop": 0.9}, {}),
     "unused experts": ("qwen3_moe", {"num_experts": 64}, {"placement": {"shard_adapters": True}}),
-    "full with unused experts": ("qwen3_moe", {"num_experts": 64}, {"tune": "full"}),
-    "full with sinks": ("gpt_oss", {}, {"tune": "full"}),
+    "full with unused experts": ("qwen3_moe", {"num_experts": 64}, {"tune": "full", "router_aux_loss_coef": 0}),
+    "full with sinks": ("gpt_oss", {}, {"tune": "full", "router_aux_loss_coef": 0}),
     "full multimodal": ("gemma3", {}, {"tune": "full"}),
     "full conv1d": ("gpt2", {}, {"tune": "full"}),
 }

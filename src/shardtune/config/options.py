@@ -107,6 +107,11 @@ class TrainingOptions(_Group):
     simpo_gamma: float = option(0.5, "SimPO: the margin by which the chosen reply should win.", ge=0)
     desirable_weight: float = option(1.0, "KTO: the weight of desirable rows.", ge=0)
     undesirable_weight: float = option(1.0, "KTO: the weight of undesirable rows.", ge=0)
+    router_aux_loss_coef: float | None = option(
+        None,
+        "The weight of the experts' load-balancing loss. Default: the model's if routers are trained, else 0.",
+        ge=0,
+    )
     batch_size: int | None = option(None, "Examples in one optimizer step, over all ranks. Default: 8.", ge=1)
     batch_tokens: int | None = option(None, "Tokens in one optimizer step, instead of `batch_size`.", ge=1)
     num_train_epochs: float = option(3, "Passes over the data.", gt=0)

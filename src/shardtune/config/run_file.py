@@ -12,7 +12,12 @@ RUN_FILE = "run.yaml"
 # Lists the files that shardtune wrote, and so marks a folder as a run's.
 LEDGER = ".shardtune.json"
 # What 0.1.0, which lacked these options, did.
-FIRST_RELEASE_MEANINGS = {"text_unit": "line", "text_prompts": "raw", "other_columns": "unused"}
+FIRST_RELEASE_MEANINGS = {
+    "text_unit": "line",
+    "text_prompts": "raw",
+    "other_columns": "unused",
+    "router_aux_loss_coef": 0.0,
+}
 # A file with all of these was written by shardtune, which lists every option, and not by hand.
 _RARELY_TYPED = {"train_separators", "undesirable_weight", "share_prefixes", "gpu_type", "run_name"}
 

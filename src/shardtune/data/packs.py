@@ -28,6 +28,8 @@ class Packing:
     shares_prefixes: bool = True
     # Where the longest position picks the rotary frequencies, only lengths of one bucket can run together.
     rope_bucket: Callable[[int], Hashable] = no_rope_scaling
+    # Also run the tokens that no label sees, for a loss that counts every token.
+    keeps_every_token: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class Pack:
     # For each segment, the rows of its whole sequence, and how many of them are its own and not a shared prefix.
     paths: list[np.ndarray]
     own_counts: list[int]
+    # For each row, the number of sequences that it is a token of. 0 is padding.
+    row_uses: np.ndarray
     # The distinct predictions: row `prediction_rows[k]` is to predict token `prediction_labels[k]`.
     prediction_rows: np.ndarray
     prediction_labels: np.ndarray
@@ -99,6 +103,7 @@ def build_pack(examples: Sequence[Example], chosen: list[int], packing: Packing)
         position_ids=position_ids,
         paths=[layout.paths[index] for index in layout.own_counts],
         own_counts=list(layout.own_counts.values()),
+        row_uses=np.bincount(np.concatenate(layout.paths), minlength=input_ids.size),
         prediction_rows=distinct >> 32,
         prediction_labels=distinct & 0xFFFFFFFF,
         token_predictions=token_predictions,
@@ -115,8 +120,8 @@ def filler_example(tokens: int, first_token: int = 0) -> Example:
 
 def _needed_tokens(sequence: TokenSequence, packing: Packing) -> np.ndarray:
     """Return the tokens that the loss can see: those before the last label."""
-    if not packing.padding_free:
-        # Sparse attention, for one, chooses its keys by the length of the sequence.
+    # Sparse attention, for one, chooses its keys by the length of the sequence.
+    if packing.keeps_every_token or not packing.padding_free:
         return sequence.input_ids
     trained = sequence.trained_positions
     needed = int(trained[-1]) if len(trained) else 1

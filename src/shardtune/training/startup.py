@@ -3,6 +3,7 @@
 import contextlib
 import gc
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
@@ -13,10 +14,12 @@ from shardtune.base.families import packing_of_run
 from shardtune.base.source import ModelSource
 from shardtune.config.options import Options
 from shardtune.data.example import Example
+from shardtune.data.packs import Packing
 from shardtune.data.prepare import Data
 from shardtune.errors import UserError
 from shardtune.model.assembly import Prepared, prepare_model
 from shardtune.model.decoder import mark_each_layer
+from shardtune.training.balancing import choose_balancing
 from shardtune.training.evaluation import in_batches
 from shardtune.training.objectives import objective_class
 from shardtune.training.reference import Reference, is_base_the_reference, reference_options
@@ -29,7 +32,7 @@ _CPU_STEPS_WORTH_A_TRIAL = 50
 def load_evaluator(run: Run) -> Evaluator:
     """Load the run's model for evaluation, and score its reference."""
     reference = _score_other_reference(run)
-    evaluator = Evaluator(run.options, _load(run, run.options, run.source), run.placement, reference)
+    evaluator = _load_frozen(run, run.options, run.source, reference)
     score_reference(evaluator, run, None)
     return evaluator
 
@@ -40,9 +43,13 @@ def load_trainer(run: Run, token_rows: list[int] | None = None) -> Trainer:
     `token_rows` is for a resumed run: the tokens whose rows it has trained so far.
     """
     assert run.steps is not None
+    balancing = choose_balancing(run.options, run.source)
     reference = _score_other_reference(run)
-    prepared = _load(run, run.options, run.source, is_trained=True, token_rows=token_rows)
-    trainer = Trainer(run.options, prepared, run.placement, reference)
+    packing = packing_of_run(run.options, run.source.config, is_training=True)
+    if balancing:
+        packing = replace(packing, keeps_every_token=True)
+    prepared = _load(run, run.options, run.source, packing, run.data.trained_token_ids, token_rows)
+    trainer = Trainer(run.options, prepared, run.placement, reference, balancing)
     if run.ranks.device.type != "cpu" or len(run.steps) >= _CPU_STEPS_WORTH_A_TRIAL:
         _try_largest_pack(trainer, run.data)
     return trainer
@@ -64,7 +71,7 @@ def _score_other_reference(run: Run) -> Reference:
     if run.options.objective_traits.needs_reference and (
         other := reference_options(run.options, run.is_training, run.source)
     ):
-        scorer = Evaluator(other, _load(run, other, ModelSource(other)), run.placement, reference)
+        scorer = _load_frozen(run, other, ModelSource(other), reference)
         set_stage("scoring the reference")
         reference.fill(_examples_of(run), scorer.compute_logprobs, None, run.ranks)
         del scorer
@@ -72,12 +79,20 @@ def _score_other_reference(run: Run) -> Reference:
     return reference
 
 
+def _load_frozen(run: Run, options: Options, source: ModelSource, reference: Reference) -> Evaluator:
+    packing = packing_of_run(options, source.config, is_training=False)
+    return Evaluator(options, _load(run, options, source, packing), run.placement, reference)
+
+
 def _load(
-    run: Run, options: Options, source: ModelSource, is_trained: bool = False, token_rows: list[int] | None = None
+    run: Run,
+    options: Options,
+    source: ModelSource,
+    packing: Packing,
+    trained_ids: Iterable[int] = (),
+    token_rows: list[int] | None = None,
 ) -> Prepared:
     _check_token_ids(options, source, run.data)
-    packing = packing_of_run(options, source.config, is_trained)
-    trained_ids: Iterable[int] = run.data.trained_token_ids if is_trained else ()
     tokenizer = run.data.tokenizer
     prepared = prepare_model(options, source, run.placement, run.ranks, tokenizer, packing, trained_ids, token_rows)
     mark_each_layer(prepared.model, run.ranks.device)

@@ -18,6 +18,7 @@ from shardtune.model.assembly import Prepared
 from shardtune.model.packed import PackedModel
 from shardtune.parallel.placement import Placement
 from shardtune.parallel.shard import reshard
+from shardtune.training.balancing import Balancing, StepBalance
 from shardtune.training.objectives import objective_class
 from shardtune.training.objectives.interface import Objective, Scores
 from shardtune.training.optimizer import Optimizer
@@ -67,12 +68,17 @@ class Evaluator:
         objective.look_ahead(lambda extra: self.compute_logprobs(extra) - self._reference_logprobs(extra))
         return objective
 
-    def _run_packs(self, objective: Objective, loss_factor: float | None) -> Tensor:
+    def _run_packs(self, objective: Objective, loss_factor: float | None, balance: StepBalance | None = None) -> Tensor:
         """Return this rank's sum of each metric. With `loss_factor`, also accumulate the gradient of that multiple."""
         totals = torch.zeros(len(objective.metrics), dtype=torch.float64, device=self.ranks.device)
         needs_reference = self.options.objective_traits.needs_reference
-        for pack in self._packs(objective.examples):
-            token_logprobs = self.model(pack)
+        packs = self._packs(objective.examples)
+        if balance and len(packs) > 1:
+            with self._evaluating():
+                for pack in packs[1:]:
+                    balance.count_ahead(pack)
+        for pack in packs:
+            token_logprobs, aux_loss = balance.forward(pack) if balance else (self.model(pack), None)
             if examples := [objective.examples[index] for index in pack.examples]:
                 reference = self._reference_logprobs(examples) if needs_reference else None
                 sums = objective.sums(Scores(examples, token_logprobs, reference))
@@ -81,6 +87,8 @@ class Evaluator:
             else:
                 # A filler, whose only purpose is to take part in the collectives.
                 loss = token_logprobs.sum() * 0
+            if aux_loss is not None:
+                loss = loss + aux_loss * objective.denominator
             if loss_factor is not None:
                 (loss * loss_factor).backward()
         return totals
@@ -102,8 +110,16 @@ class Evaluator:
 class Trainer(Evaluator):
     """An `Evaluator` with an optimizer. A step is `compute_gradients` and then `apply_gradients`."""
 
-    def __init__(self, options: Options, prepared: Prepared, placement: Placement, reference: Reference) -> None:
+    def __init__(
+        self,
+        options: Options,
+        prepared: Prepared,
+        placement: Placement,
+        reference: Reference,
+        balancing: Balancing | None,
+    ) -> None:
         super().__init__(options, prepared, placement, reference)
+        self.balancing = balancing
         self.model.train(uses_dropout(options, prepared.source.config))
         self.optimizer = Optimizer(prepared.model, options, self.ranks)
         # Whether the last step's gradient passed fp16's range.
@@ -113,13 +129,17 @@ class Trainer(Evaluator):
         """Find the gradient of the examples' loss, and return the step's metrics. Nothing in `state` changes."""
         loss_scale = self.optimizer.loss_scale
         self.optimizer.zero_gradients()
+        balance = StepBalance(self.balancing, self.model, self.ranks) if self.balancing else None
         with self._seeded(step):
             objective = self._objective_for(examples)
-            own_sums = self._run_packs(objective, loss_scale / objective.denominator)
+            own_sums = self._run_packs(objective, loss_scale / objective.denominator, balance)
         own_squared_norm = self.optimizer.reduce_gradients()
         *sums, squared_norm = self.ranks.sum(torch.cat([own_sums, own_squared_norm[None]])).tolist()
 
         metrics = {name: total / objective.denominator for name, total in zip(objective.metrics, sums, strict=True)}
+        if balance:
+            metrics["aux_loss"] = float(self.ranks.sum(balance.own_loss))
+            metrics["loss"] += balance.balancing.coefficient * metrics["aux_loss"]
         self._grad_norm = math.sqrt(squared_norm) / loss_scale
         self.overflowed = loss_scale > 1 and math.isfinite(metrics["loss"]) and not math.isfinite(self._grad_norm)
         tokens = sum(len(sequence) for example in examples for sequence in example.sequences)

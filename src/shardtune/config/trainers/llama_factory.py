@@ -101,6 +101,7 @@ def _set_turns(keys: FactoryKeys, out: Translation) -> None:
 
 
 def _set_objective(keys: FactoryKeys, out: Translation) -> None:
+    out.default(router_aux_loss_coef=0.0)
     if keys.stage == "dpo":
         is_dpo = keys.pref_loss in ("sigmoid", "ipo")
         out.set(objective="dpo" if is_dpo else keys.pref_loss, loss_type=keys.pref_loss if is_dpo else None)
@@ -137,6 +138,7 @@ LLAMA_FACTORY = Table(
         "orpo_beta": "beta",
         "dpo_loss": "pref_loss",
         "simpo_gamma": "simpo_gamma",
+        "moe_aux_loss_coef": "router_aux_loss_coef",
         "dpo_label_smoothing": "label_smoothing",
         "kto_chosen_weight": "desirable_weight",
         "kto_rejected_weight": "undesirable_weight",
@@ -170,7 +172,7 @@ LLAMA_FACTORY = Table(
     joined(
         base.ONLY,
         {
-            OFF: "rope_scaling shift_attn mixture_of_depths moe_aux_loss_coef train_from_scratch "
+            OFF: "rope_scaling shift_attn mixture_of_depths train_from_scratch "
             "split_special_tokens adapter_folder create_new_adapter pissa_init pissa_convert tokenized_path "
             "tool_format preserve_thinking pref_ftx dpo_ftx pref_bco_weight ld_alpha ref_model* reward_model "
             "use_galore use_apollo use_badam use_llama_pro use_adam_mini use_muon use_mca use_kt use_dft_loss "

@@ -135,7 +135,7 @@ UNUSED = joined(
 ONLY = joined(
     base.ONLY,
     {
-        OFF: "model_init_kwargs dataset_kwargs eos_token lora_target_parameters router_aux_loss_coef shuffle_dataset "
+        OFF: "model_init_kwargs dataset_kwargs eos_token lora_target_parameters shuffle_dataset "
         "loss_weights ld_alpha use_weighting sync_ref_model reference_free generate_during_eval "
         "is_encoder_decoder max_prompt_length max_completion_length max_target_length",
         "true": "disable_dropout",
@@ -149,7 +149,7 @@ TRL = Table(
     derive_trl,
     base.RENAMED
     | same_names("lora_r lora_alpha lora_dropout lora_target_modules lora_modules_to_save use_rslora use_dora")
-    | same_names("rpo_alpha")
+    | same_names("rpo_alpha router_aux_loss_coef")
     | {
         "model_name_or_path": "model",
         "model_revision": "revision",
