@@ -133,11 +133,6 @@ def test_a_quantized_matrix_with_a_missing_or_misshapen_part(tmp_path):
         assert "up_proj.scales" in refusal(quantized, opened=True)
 
 
-def test_tied_weights_that_differ(folder):
-    edit_json(folder / "config.json", tie_word_embeddings=True)
-    assert "tie_word_embeddings" in refusal(folder, opened=True)
-
-
 def test_damaged_weight_files(folder):
     weights = folder / "model.safetensors"
     os.truncate(weights, weights.stat().st_size - 1)

@@ -2,11 +2,13 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, hf_hub_download, list_repo_files, snapshot_download, try_to_load_from_cache
+from huggingface_hub import errors, hf_hub_download, list_repo_files, try_to_load_from_cache
 
+from shardtune.base.hub_errors import REQUEST_ERRORS, download_error, hub_answer
 from shardtune.errors import UserError
 
 _WEIGHT_FILES = (
@@ -15,6 +17,7 @@ _WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+_PARALLEL_DOWNLOADS = 8
 _GGUF = "GGUF files cannot be trained. Use the checkpoint that it was made from, with --quantization nf4 if need be"
 
 
@@ -23,6 +26,7 @@ class ModelFiles:
 
     def __init__(self, name: str, revision: str | None) -> None:
         self._name = name
+        self._unreachable: Exception | None = None
         # The commit of a hub model, so that every file comes from the same one.
         self.revision: str | None = None
         self.folder = Path(name).expanduser()
@@ -47,45 +51,77 @@ class ModelFiles:
         if self.revision and try_to_load_from_cache(self._name, filename, revision=self.revision) is None:
             try:
                 hf_hub_download(self._name, filename, revision=self.revision)
-            except errors.EntryNotFoundError:
+            except errors.RemoteEntryNotFoundError:
                 return None
-            except OSError as error:
-                raise _download_error(error) from None
+            except REQUEST_ERRORS as error:
+                # A model in the cache needs no hub, not even to learn which optional files it lacks.
+                is_unanswered = isinstance(error, errors.LocalEntryNotFoundError)
+                if not is_unanswered or (hub_answer(error) and not self.present_weights()):
+                    raise download_error(error, filename) from None
+                self._unreachable = error
         return path if path.is_file() else None
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         return read_json_object(path) if (path := self.find(filename)) else None
 
+    def present_weights(self, other_names: tuple[str, ...] = ()) -> list[Path]:
+        """Return the weight files if all of them are on this machine, and otherwise none."""
+        paths = (self.folder / name for name in _WEIGHT_FILES + other_names)
+        path = next((path for path in paths if path.is_file()), None)
+        files = [self.folder / name for name in weight_file_names(path)] if path else []
+        return files if all(file.is_file() for file in files) else []
+
     def weights(self, other_names: tuple[str, ...] = ()) -> list[Path]:
         """The weight files, downloaded if need be. Other copies of the weights in the repository are left there."""
+        if present := self.present_weights(other_names):
+            return present
         path = next(filter(None, map(self.find, _WEIGHT_FILES + other_names)), None)
+        if path is None and self._unreachable:
+            raise download_error(self._unreachable, "its weights")
         if path is None:
-            offline = " in the cache, and none could be downloaded" if self.revision else ""
-            raise UserError(f"it has no model.safetensors or pytorch_model.bin{offline}")
-        if path.suffix != ".json":
-            return [path]
-        shards = read_json_object(path).get("weight_map")
-        if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
-            raise UserError(f"{path.name} has no weight_map of tensors to files")
-        names = sorted(set(shards.values()))
-        if outside := [name for name in names if Path(name).is_absolute() or ".." in Path(name).parts]:
-            raise UserError(f"{path.name} names {outside[0]}, which is outside the model's folder")
-        if self.revision and not all((self.folder / name).is_file() for name in names):
-            try:
-                snapshot_download(self._name, revision=self.revision, allow_patterns=names)
-            except OSError as error:
-                raise _download_error(error) from None
+            raise UserError("it has no model.safetensors or pytorch_model.bin")
+        names = weight_file_names(path)
+        if self.revision:
+            self._download([name for name in names if not (self.folder / name).is_file()])
         if missing := [name for name in names if not (self.folder / name).is_file()]:
             raise UserError(f"{missing[0]}, which {path.name} names, is missing")
         return [self.folder / name for name in names]
 
+    def _download(self, filenames: list[str]) -> None:
+        """Download files side by side. `snapshot_download` would hide the cause behind a partial cached folder."""
+
+        def download(filename: str) -> None:
+            try:
+                hf_hub_download(self._name, filename, revision=self.revision)
+            except errors.RemoteEntryNotFoundError:
+                pass
+            except REQUEST_ERRORS as error:
+                raise download_error(error, filename) from None
+
+        with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+            list(pool.map(download, filenames))
+
     def _fetch_config(self, revision: str | None) -> Path:
         try:
-            return Path(hf_hub_download(self._name, "config.json", revision=revision))
-        except errors.RemoteEntryNotFoundError:
-            raise _no_config(list_repo_files(self._name, revision=revision)) from None
-        except (OSError, errors.HFValidationError) as error:
-            raise _download_error(error) from None
+            try:
+                return Path(hf_hub_download(self._name, "config.json", revision=revision))
+            except errors.RemoteEntryNotFoundError:
+                raise _no_config(list_repo_files(self._name, revision=revision)) from None
+        except (*REQUEST_ERRORS, errors.HFValidationError) as error:
+            raise download_error(error, "config.json") from None
+
+
+def weight_file_names(path: Path) -> list[str]:
+    """Return the files that the index at `path` names, or the name of `path` if it holds weights itself."""
+    if path.suffix != ".json":
+        return [path.name]
+    shards = read_json_object(path).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
+        raise UserError(f"{path.name} has no weight_map of tensors to files")
+    names = sorted(set(shards.values()))
+    if outside := [name for name in names if Path(name).is_absolute() or ".." in Path(name).parts]:
+        raise UserError(f"{path.name} names {outside[0]}, which is outside the model's folder")
+    return names
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
@@ -104,18 +140,3 @@ def _no_config(filenames: list[str]) -> UserError:
     if "adapter_config.json" in filenames:
         return UserError("this is an adapter. Give it as --adapter, and its base as --model")
     return UserError("it has no config.json, so it is not a model in the Transformers layout")
-
-
-def _download_error(error: Exception) -> UserError:
-    if isinstance(error, errors.GatedRepoError):
-        return UserError("it is gated. Accept its terms on its hub page, then run `hf auth login` or set HF_TOKEN")
-    if isinstance(error, errors.RevisionNotFoundError):
-        return UserError("it has no such --revision")
-    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
-        return UserError("no folder or hub model has this name. For a private model, run `hf auth login`")
-    if isinstance(error, errors.LocalEntryNotFoundError):
-        return UserError(
-            "it is neither a folder nor in the cache, and the hub cannot be reached. "
-            "Check the name, or run `shardtune fetch` where there is a network"
-        )
-    return UserError(f"the download failed ({error})")

@@ -23,6 +23,10 @@ Part = TypeVar("Part", LazyTensor, LazyMatrix)
 _LEFTOVER = re.compile(r"(inv_freq|masked_bias|position_ids|\.(input|output|activation|k|v|kv)_(scale|zero_point))$")
 
 
+class UntiedHeadError(UserError):
+    """The config ties the head to the embedding, and the files hold a head of their own."""
+
+
 class Checkpoint:
     """The constructor checks every name and shape, so nothing is ever left at a random initial value."""
 
@@ -58,6 +62,9 @@ class Checkpoint:
         return plain[0].dtype if plain else torch.float32
 
     def format(self, matrix: Matrix) -> WeightFormat:
+        """Return how `matrix` is held. An embedding, which is not among `matrices`, is always decoded."""
+        if matrix.name not in self.matrices:
+            return WeightFormat(matrix.columns, self.dtype(matrix.name))
         if quantized := self._quantized(matrix.name):
             return replace(quantized[0].format, reordered=any(part.format.reordered for part in quantized))
         if self._quantization != "none" and matrix.is_quantizable:
@@ -175,10 +182,7 @@ class Checkpoint:
             present = [name for name in names if name in self._parts]
             for name in present[1:]:
                 if not torch.equal(self._sample(present[0]), self._sample(name)):
-                    raise UserError(
-                        f"config.json ties {name} to {present[0]}, but the files hold different values for them. "
-                        "Set tie_word_embeddings to false"
-                    )
+                    raise UntiedHeadError(f"it ties {name} to {present[0]}, but the files hold different values")
             if present:
                 self._parts |= dict.fromkeys(names, self._parts[present[0]])
 

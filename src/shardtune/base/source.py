@@ -1,11 +1,11 @@
-"""The base model as its config describes it. No weight is read until `open`."""
+"""The base model as its config describes it. No weight is read until `open`, but `preview` reads the headers."""
 
 import functools
 import json
 import re
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,9 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, PreTraine
 
 from shardtune.base import qwen1
 from shardtune.base.hub import ModelFiles
+from shardtune.base.hub_headers import HeadersUnavailableError, hub_tensors
 from shardtune.base.matrices import Matrix
-from shardtune.base.pretrained import Checkpoint
+from shardtune.base.pretrained import Checkpoint, UntiedHeadError
 from shardtune.base.skeleton import auto_class, build_remote_skeleton, build_skeleton
 from shardtune.base.weight_files import open_tensors
 from shardtune.config.options import Options
@@ -24,7 +25,7 @@ from shardtune.errors import UserError
 from shardtune.locks import watching_hub_locks
 from shardtune.quant.importers import Importer, choose_importer
 from shardtune.quant.importers.bitsandbytes import BitsAndBytes
-from shardtune.quant.lazy import Stored
+from shardtune.quant.lazy import LazyTensor, Stored
 from shardtune.quant.quantize import quantized_format
 from shardtune.quant.weight import WeightFormat
 
@@ -43,6 +44,7 @@ class ModelSource:
             raise UserError("No model was given. Name a hub model or a local folder with --model.")
         self.name = options.model
         self._options = options
+        self._plans_by_config = False
         self._checkpoint: Checkpoint | None = None
         with self._naming_the_model():
             self.files = ModelFiles(options.model, options.revision)
@@ -72,6 +74,17 @@ class ModelSource:
 
     def skeleton(self, dtype: torch.dtype | None = None) -> PreTrainedModel:
         """A fresh model on the meta device. Its non-persistent buffers are real, and computed for `dtype`."""
+        if self._ties_head:
+            # Only the files tell whether the head really is tied. What else is wrong with them is told later.
+            with suppress(UserError):
+                self.preview()
+        return self._build_skeleton(dtype)
+
+    @property
+    def _ties_head(self) -> bool:
+        return any(getattr(part, "tie_word_embeddings", False) for part in (self.config, self.config.get_text_config()))
+
+    def _build_skeleton(self, dtype: torch.dtype | None = None) -> PreTrainedModel:
         with self._naming_the_model():
             try:
                 if self.has_remote_code:
@@ -88,7 +101,13 @@ class ModelSource:
             ) as error:
                 raise UserError(f"Transformers cannot build it from config.json ({error})") from error
 
+    def planned_format(self, matrix: Matrix) -> WeightFormat:
+        """Return how `matrix` will be held: by the weight files' headers if they are at hand, else by the config."""
+        checkpoint = None if self._plans_by_config else self.preview()
+        return checkpoint.format(matrix) if checkpoint else self.expected_format(matrix)
+
     def expected_format(self, matrix: Matrix) -> WeightFormat:
+        """Return how `matrix` will be held, as far as the config tells."""
         plain = WeightFormat(matrix.columns, self.dtype)
         if not matrix.is_quantizable:
             return plain
@@ -111,17 +130,57 @@ class ModelSource:
         return self.files.folder
 
     def open(self) -> Checkpoint:
+        """Return the checkpoint, downloaded if need be."""
         if self._checkpoint is None:
-            skeleton = self.skeleton()
             with self._naming_the_model():
                 tensors = {key: tensor for path in self.weight_files() for key, tensor in open_tensors(path).items()}
-                stored: dict[str, Stored] = self.importer.gather(tensors) if self.importer else dict(tensors)
-                if self.is_qwen1:
-                    stored = qwen1.qwen2_tensors(stored)
-                quantization = "none" if self.importer else self._options.quantization
-                self._checkpoint = Checkpoint(skeleton, stored, quantization)
+            self._checkpoint = self._match(tensors)
             self._mention_unused(self._checkpoint)
         return self._checkpoint
+
+    def preview(self) -> Checkpoint | None:
+        """Return the checkpoint for its names, shapes and formats, if they can be had without a download.
+
+        It is checked as `open` checks it, so what cannot be loaded is refused here.
+        """
+        return self._checkpoint or self._preview
+
+    def agree_on_preview(self, gather: Callable[[Any], list[Any]]) -> None:
+        """Make all ranks plan alike, though the hub may have given the headers to only some of them. Collective."""
+        previews, ties = zip(*gather((self.preview() is not None, self._ties_head)), strict=True)
+        self._plans_by_config = not all(previews)
+        if self._ties_head and not all(ties):
+            self._untie_head()
+
+    @functools.cached_property
+    def _preview(self) -> Checkpoint | None:
+        with suppress(HeadersUnavailableError):
+            with self._naming_the_model():
+                is_present = self.files.present_weights(self._other_weight_names())
+                tensors = hub_tensors(self.name, self.files) if self.revision and not is_present else {}
+            if is_present or tensors:
+                return self.open() if is_present else self._match(tensors)
+        return None
+
+    def _match(self, tensors: dict[str, LazyTensor]) -> Checkpoint:
+        """Return the checkpoint that `tensors` make. Like Transformers, untie a head that has values of its own."""
+        skeleton = self._build_skeleton()
+        with self._naming_the_model():
+            stored: dict[str, Stored] = self.importer.gather(tensors) if self.importer else dict(tensors)
+            if self.is_qwen1:
+                stored = qwen1.qwen2_tensors(stored)
+            try:
+                return Checkpoint(skeleton, stored, "none" if self.importer else self._options.quantization)
+            except UntiedHeadError:
+                if not self._ties_head:
+                    raise
+        self._untie_head()
+        return self._match(tensors)
+
+    def _untie_head(self) -> None:
+        self.config.tie_word_embeddings = self.config.get_text_config().tie_word_embeddings = False
+        for part in (self.plain_config, self.plain_config.get("text_config") or {}):
+            part["tie_word_embeddings"] = False
 
     def module_names(self, names: list[str]) -> list[str]:
         """The skeleton's names for modules that the user names as in the checkpoint."""
@@ -194,11 +253,15 @@ class ModelSource:
             raise UserError(f"--tune full needs floating-point weights, and {cause}. Use --tune lora or a 16-bit base.")
 
     def weight_files(self) -> list[Path]:
+        return self.files.weights(self._other_weight_names())
+
+    def _other_weight_names(self) -> tuple[str, ...]:
+        """Return what AutoGPTQ may have called the weight file."""
         if not self.importer or self.importer.name != "GPTQ":
-            return self.files.weights()
+            return ()
         settings = self.importer.config
         stem = settings.get("model_file_base_name") or f"gptq_model-{settings['bits']}bit-{settings.get('group_size')}g"
-        return self.files.weights((f"{Path(stem).name}.safetensors", f"{Path(stem).name}.bin"))
+        return f"{Path(stem).name}.safetensors", f"{Path(stem).name}.bin"
 
 
 @functools.cache

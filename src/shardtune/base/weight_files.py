@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -52,14 +53,19 @@ def _open_safetensors(path: Path) -> dict[str, LazyTensor]:
     # The library checks the header against the file's size, but does not tell the offsets.
     with safe_open(path, framework="numpy"), path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(length))
-    header.pop("__metadata__", None)
+        return header_tensors(file.read(length), functools.partial(_read, path))
+
+
+def header_tensors(header: bytes, read: Callable[[int, Tensor], Tensor]) -> dict[str, LazyTensor]:
+    """Return the tensors that a safetensors header lists. `read(origin, view)` reads one that begins at that byte."""
+    entries = json.loads(header)
+    entries.pop("__metadata__", None)
     tensors = {}
-    for key, entry in header.items():
+    for key, entry in entries.items():
         if entry["dtype"] not in SAFETENSORS_DTYPES:
             raise UserError(f"the tensor {key} has the type {entry['dtype']}, which shardtune cannot read")
         meta = torch.empty(entry["shape"], dtype=SAFETENSORS_DTYPES[entry["dtype"]], device="meta")
-        tensors[key] = LazyTensor(meta, functools.partial(_read, path, 8 + length + entry["data_offsets"][0]))
+        tensors[key] = LazyTensor(meta, functools.partial(read, 8 + len(header) + entry["data_offsets"][0]))
     return tensors
 
 

@@ -25,6 +25,7 @@ def plan_run(options: Options, source: ModelSource, data: Data | None, ranks: Ra
 
     Without `data`, it is for the caller's own loop over sequences of `max_length`.
     """
+    source.agree_on_preview(ranks.gather)
     inventory = take_inventory(options, source, data)
     plan = choose(Planner(options, source, inventory, measure_machine(options, ranks), data, training, data is None))
     if not plan.fits:

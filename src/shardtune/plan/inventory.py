@@ -86,7 +86,7 @@ def take_inventory(options: Options, source: ModelSource, data: Data | None = No
     """Build the run's model on the meta device, and return what it holds."""
     tuning, _ = choose_tuning(options, source)
     dtype = DTYPES[options.precision]
-    model = build_model(source, tuning, dtype, source.expected_format)
+    model = build_model(source, tuning, dtype, source.planned_format)
     modules = decoder_layers(model)
     shared, counted = shared_parameters(modules), set()
 
