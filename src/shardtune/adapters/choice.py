@@ -27,7 +27,7 @@ _MODULE_OPTIONS = ("lora_target_modules", "lora_modules_to_save")
 
 
 def choose_tuning(options: ModelOptions, source: ModelSource) -> tuple[Tuning, Mapping[str, Tensor]]:
-    """The tuning, and the tensors of `adapter`."""
+    """Return the tuning, and the tensors of `adapter`."""
     check_family(source.config)
     skeleton = source.skeleton()
     check_vocabulary(skeleton)
@@ -81,7 +81,10 @@ def _from_adapter(
 
 
 def _check_options_agree(options: ModelOptions, given: set[str], tuning: Tuning, skeleton: PreTrainedModel) -> None:
-    """The adapter's shape applies, so an option that asks for another would be ignored."""
+    """Refuse an option that contradicts the adapter.
+
+    The adapter's shape applies, so an option that asks for another would be ignored.
+    """
     agrees = {name: getattr(options, name) == getattr(tuning, key) for name, key in ADAPTER_SHAPE.items()}
     paths = [path for path, _ in skeleton.named_modules()]
     asked_whole = replace(tuning, modules_to_save=options.lora_modules_to_save)

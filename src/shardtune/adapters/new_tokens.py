@@ -26,9 +26,9 @@ _ORDINARY_ROWS, _MOST_SPECIAL_ROWS, _SPARE_ROWS = 64, 1024, 16
 def unlearned_tokens(
     checkpoint: Checkpoint, tokenizer: PreTrainedTokenizerBase, trained_ids: Iterable[int]
 ) -> list[int]:
-    """The special tokens among `trained_ids` whose embedding is blank, or which the head cannot tell from unused ones.
+    """Return the special tokens among `trained_ids` that the base has never learned.
 
-    Only special tokens' rows and a sample of the others are read, so that no rank reads the whole vocabulary.
+    Their embedding is blank, or the head cannot tell them from unused ones.
     """
     skeleton = checkpoint.skeleton
     embedding, head = (

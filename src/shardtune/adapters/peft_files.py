@@ -83,7 +83,7 @@ def peft_config(tuning: Tuning, source: ModelSource) -> dict[str, Any]:
 
 
 def _shortest_names(paths: list[str], skeleton: PreTrainedModel, source: ModelSource) -> list[str]:
-    """`q_proj` where that means these modules and no others, and full paths otherwise."""
+    """Return `q_proj` where that means these modules and no others, and full paths otherwise."""
     names = sorted({path.rpartition(".")[2] for path in paths})
     # Short names would also match a vision tower's layers, and PEFT takes them to mean fused experts too.
     has_lookalikes = source.config.get_text_config() is not source.config or any(
@@ -94,7 +94,7 @@ def _shortest_names(paths: list[str], skeleton: PreTrainedModel, source: ModelSo
 
 
 def read_adapter(name: str | Path, source: ModelSource | None = None) -> Adapter:
-    """The tensors and config of a PEFT adapter or of a checkpoint, under the names of the model that is trained.
+    """Return the tensors and config of a PEFT adapter or of a checkpoint, under the names of the model that is trained.
 
     Without `source`, an adapter saved for a first-generation Qwen keeps that model's names.
     """
@@ -144,7 +144,7 @@ def _adds_to_base(key: str) -> bool:
 
 
 def whole_tensors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The tensors that replace the base's, by their names in the base."""
+    """Return the tensors that replace the base's, by their names in the base."""
     # A trained copy comes last, and so wins over the frozen original.
     keys = sorted((key for key in tensors if not _adds_to_base(key)), key=len, reverse=True)
     return {name_in_base(key): tensors[key] for key in keys}
@@ -157,7 +157,7 @@ def vocabulary_paths(model: PreTrainedModel) -> list[str]:
 def starting_values(
     model: PreTrainedModel, tuning: Tuning, tensors: Mapping[str, Tensor], adapter: str
 ) -> dict[str, Tensor]:
-    """An adapter's tensors under our names. Every one must have a place, and every adapter of ours a value."""
+    """Return an adapter's tensors under our names. Every one must have a place, and every adapter of ours a value."""
     shapes: dict[str, list[int]] = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:

@@ -23,7 +23,10 @@ def _original_modules(names: list[str]) -> list[str]:
 
 
 def adapter_to_original(tensors: dict[str, Tensor], config: dict[str, Any], weight: Callable[[str], Tensor]) -> Adapter:
-    """Adapters on a layer's q, k and v become one block-diagonal adapter on `c_attn`."""
+    """Return the adapter under a first-generation Qwen's names.
+
+    Adapters on a layer's q, k and v become one block-diagonal adapter on `c_attn`.
+    """
     tensors, scales = dict(tensors), _scales(tensors, config)
     for attention in {module.rpartition(".")[0] for module in scales if module.endswith(QKV)}:
         thirds = [f"{attention}.{third}" for third in QKV]
@@ -89,7 +92,7 @@ def _scales(tensors: dict[str, Tensor], config: dict[str, Any]) -> dict[str, flo
 def _renamed_adapter(
     tensors: dict[str, Tensor], config: dict[str, Any], scales: dict[str, float], to_original: bool
 ) -> Adapter:
-    """The adapter under the other names, with a config that gives each module its rank and scale."""
+    """Return the adapter under the other names, with a config that gives each module its rank and scale."""
     tensors = {rename_key(key, to_original): tensor for key, tensor in tensors.items()}
     scales = {rename_key(f"{module}.", to_original)[:-1]: scale for module, scale in scales.items()}
     ranks = {module: len(tensors[_key(module, LORA_A)]) for module in scales}
@@ -109,7 +112,7 @@ def _renamed_adapter(
 
 
 def _pattern(values: dict[str, Any], default: Any) -> dict[str, Any]:
-    """The exceptions to `default`. Modules that are alike wherever they occur go by their last name."""
+    """Return the exceptions to `default`. Modules that are alike wherever they occur go by their last name."""
     short, seen = {module: module.rpartition(".")[2] for module in values}, defaultdict(set)
     for module, value in values.items():
         seen[short[module]].add(value)

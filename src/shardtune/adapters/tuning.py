@@ -102,7 +102,10 @@ class Tuning:
 
     @classmethod
     def from_peft(cls, config: dict[str, Any], keys: Iterable[str], skeleton: PreTrainedModel) -> "Tuning":
-        """The targets are read from the adapter's tensors, which settle what PEFT's patterns matched."""
+        """Return the tuning of a PEFT adapter, or refuse what cannot be trained.
+
+        The targets are read from the adapter's tensors, which settle what PEFT's patterns matched.
+        """
         for name, harmless in _UNSUPPORTED.items():
             if config.get(name) and config[name] != harmless:
                 raise UserError(f"the adapter has {name} = {config[name]!r}, which shardtune cannot train.")
@@ -161,12 +164,12 @@ def _from_pattern(patterns: dict[str, Any], path: str, default: Any) -> Any:
 
 
 def is_plain_linear(module: nn.Module) -> bool:
-    """Whether a linear layer's class computes nothing but the product."""
+    """Return whether a linear layer's class computes nothing but the product."""
     return type(module).forward in (nn.Linear.forward, Conv1D.forward) or type(module).__name__ == "FalconLinear"
 
 
 def adaptable(skeleton: PreTrainedModel) -> dict[str, Matrix | None]:
-    """What can take an adapter: plain modules by their path, and other matrices by their parameter's name."""
+    """Return what can take an adapter: plain modules by their path, and other matrices by their parameter's name."""
     found: dict[str, Matrix | None] = {module_path(skeleton, skeleton.get_input_embeddings()): None}
     matrices = find_matrices(skeleton)
     for name, parameter in skeleton.named_parameters(remove_duplicate=False):

@@ -11,13 +11,13 @@ _OTHER_FILES = ["checkpoint-*", "runs/*", "wandb/*"]
 
 
 def adapter_folder(adapter: str | Path) -> Path:
-    """The folder of a local adapter, or of `NAME` or `NAME@REVISION` on the hub, downloaded if need be."""
+    """Return the folder of a local adapter, or of `NAME` or `NAME@REVISION` on the hub, downloaded if need be."""
     folder = Path(adapter).expanduser()
     return folder if folder.is_dir() else _snapshot(str(adapter))
 
 
 def pinned(adapter: str) -> str:
-    """A hub adapter's name with its commit, since a branch may move. A folder stays as it is."""
+    """Return a hub adapter's name with its commit, since a branch may move. A folder stays as it is."""
     if Path(adapter).is_dir():
         return adapter
     return f"{adapter.partition('@')[0]}@{_snapshot(adapter).name}"

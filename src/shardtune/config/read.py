@@ -27,7 +27,9 @@ def read_options(
     for_plan: bool = False,
     of_result: bool = False,
 ) -> Options:
-    """Flags override the YAML file, which overrides accelerate's file, which overrides accelerate's environment.
+    """Return a command's resolved options.
+
+    Flags override the YAML file, which overrides accelerate's file, which overrides accelerate's environment.
 
     With `of_result`, a run's folder or its own run.yaml stands for what the run trained.
     """

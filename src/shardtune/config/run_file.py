@@ -34,7 +34,7 @@ def read_run_file(path: Path) -> Options:
 
 
 def read_run_settings(path: str | Path) -> Settings:
-    """A YAML file's settings. A run.yaml of 0.1.0 gets the options that say what it meant."""
+    """Return a YAML file's settings. A run.yaml of 0.1.0 gets the options that say what it meant."""
     settings = read_settings(path)
     if settings.keys() >= _RARELY_TYPED and not settings.keys() & FIRST_RELEASE_MEANINGS:
         settings |= {name: Setting(value, f"{path}: {name}", True) for name, value in FIRST_RELEASE_MEANINGS.items()}

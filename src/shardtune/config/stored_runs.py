@@ -28,7 +28,7 @@ _BUILT_INTO_A_WHOLE_MODEL = ("model", "revision", "quantization", "tune", "added
 
 
 def carried_by_adapter(given: Settings) -> Settings:
-    """The base, quantization and system prompt of the run that `adapter` comes from, for those that are not `given`."""
+    """Return the base, quantization and system prompt of the adapter's own run, where they are not `given`."""
     adapter = given.get("adapter")
     if not adapter or not adapter.value or isinstance(adapter.value, bool | list | dict):
         return {}
@@ -46,7 +46,7 @@ def carried_by_adapter(given: Settings) -> Settings:
 
 
 def run_folder_of(path: Path) -> Path | None:
-    """The run or checkpoint that `path` is, or whose own run.yaml it is."""
+    """Return the run or checkpoint that `path` is, or whose own run.yaml it is."""
     if path.is_dir():
         return path
     is_stored = path.name == RUN_FILE and ((path.parent / LEDGER).is_file() or _is_checkpoint(path.parent))
@@ -54,7 +54,7 @@ def run_folder_of(path: Path) -> Path | None:
 
 
 def result_settings(folder: Path, given: Settings) -> Settings:
-    """The settings that load a run's or a checkpoint's result on this machine, with `given` over them."""
+    """Return the settings that load a run's or a checkpoint's result on this machine, with `given` over them."""
     if not (folder / RUN_FILE).is_file():
         raise UserError(f"{folder} has no {RUN_FILE}. Name the output_dir of a run, or one of its checkpoints.")
     stored = read_run_settings(folder / RUN_FILE)
@@ -87,7 +87,7 @@ def result_settings(folder: Path, given: Settings) -> Settings:
 
 
 def _reference_of(stored: Settings, is_whole_model: bool) -> object:
-    """What a preference run was compared with, named so that it means the same beside the run's result."""
+    """Return what a preference run was compared with, named so that it means the same beside the run's result."""
     reference = _value(stored, "reference") or "start"
     if reference == "start":
         reference = _value(stored, "adapter") or "base"
@@ -95,7 +95,10 @@ def _reference_of(stored: Settings, is_whole_model: bool) -> object:
 
 
 def _without_moved_revision(stored: Settings, given: Settings) -> Settings:
-    """A commit belongs to its repository, so it goes when `given` names the model in another place."""
+    """Return `stored` without its revision if `given` moves the model.
+
+    A commit belongs to its repository, so it goes when `given` names the model in another place.
+    """
     is_moved = _value(given, "model") not in (None, _value(stored, "model"))
     return {name: setting for name, setting in stored.items() if not (is_moved and name == "revision")}
 

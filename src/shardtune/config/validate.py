@@ -14,7 +14,7 @@ _TOKEN_LISTS = ("added_tokens", "add_tokens", "add_special_tokens")
 
 
 def switches_of(declared: type[BaseModel]) -> set[str]:
-    """The options that may stand without a value."""
+    """Return the options that may stand without a value."""
     fields = declared.model_fields.items()
     return {name for name, field in fields if bool in (field.annotation, *get_args(field.annotation))}
 

@@ -60,5 +60,8 @@ def eight_bit_matmul(left: Tensor, right: Tensor, dtype: torch.dtype, compiled: 
 
 @functools.cache
 def _scales_rows(device: torch.device) -> bool:
-    """Whether PyTorch's FP8 kernel takes a scale for each row. From sm_120 on, it may take only one for a matrix."""
+    """Return whether PyTorch's FP8 kernel takes a scale for each row.
+
+    From sm_120 on, it may take only one for a matrix.
+    """
     return torch.cuda.get_device_capability(device) < (12, 0)

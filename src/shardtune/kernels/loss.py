@@ -29,7 +29,7 @@ class LogitTransform:
     cap: float | None = None
 
     def apply(self, raw: Tensor) -> tuple[Tensor, Tensor | float]:
-        """The logits, and their derivative divided by `scale`."""
+        """Return the logits, and their derivative divided by `scale`."""
         if self.cap is None:
             return raw * self.scale, 1.0
         bent = torch.tanh(raw * (self.scale / self.cap))
@@ -44,7 +44,7 @@ def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
 
 
 def _label_logits(products: Tensor, columns: Tensor, bias: Tensor | None) -> Tensor:
-    """The raw logit of each label that is in this slab, and 0 for the rest."""
+    """Return the raw logit of each label that is in this slab, and 0 for the rest."""
     inside = columns.clamp(0, products.shape[1] - 1)
     picked = products.gather(1, inside).float()
     return torch.where(inside == columns, picked if bias is None else picked + bias[inside], 0)
@@ -71,7 +71,7 @@ def _summarize(
 def _weigh(
     products: Tensor, columns: Tensor, bias: Tensor | None, transform: LogitTransform
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """As `_summarize`, then the other tokens' softmax weights before their division, and what to divide them by."""
+    """Return what `_summarize` does, the other tokens' softmax weights before their division, and its divisor."""
     logits, slope = _others(products, columns, bias, transform)
     peak = logits.amax(dim=1, keepdim=True)
     weights = torch.exp(logits - peak)

@@ -13,7 +13,7 @@ _SMALL_PRODUCT = 2**24
 
 
 def matmul(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
-    """`left @ right` for two matrices, without a gradient."""
+    """Return `left @ right` for two matrices, without a gradient."""
     if prefers_onednn(left) and left.numel() * right.shape[1] > _SMALL_PRODUCT:
         product = torch.ops.mkldnn._linear_pointwise(left.contiguous(), right.T, None, "none", [], "")
         return product if out is None else out.copy_(product)
@@ -37,5 +37,5 @@ class _Linear(torch.autograd.Function):
 
 @outside_autocast_and_compile
 def linear(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight.T` in the dtype of `x`, with gradients for both."""
+    """Return `x @ weight.T` in the dtype of `x`, with gradients for both."""
     return _Linear.apply(x, weight)

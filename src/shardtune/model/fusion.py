@@ -120,7 +120,7 @@ def _check_mlp(mlp: Any) -> Fuse | None:
 
 
 def _record(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **arguments: Any) -> tuple[Tensor, None]:
-    """An attention function that keeps what it is given on the module, and returns the queries."""
+    """Stand in for the attention function: keep its arguments on the module, and return the queries."""
     arguments.pop("position_ids", None)
     module.recorded = (query, key, value), mask, arguments
     return query.transpose(1, 2), None

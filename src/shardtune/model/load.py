@@ -109,13 +109,19 @@ def _new_adapter(module: nn.Module, name: str, shape: torch.Size, seed: int, ran
 
 
 def _token_rows(tokens: list[int], path: str, given: Tensor | None, stored: Callable[..., Tensor]) -> Tensor:
-    """An adapter that is continued has the first rows, and tokens may have been added since."""
+    """Return the first values of trained token rows.
+
+    An adapter that is continued has the first rows, and tokens may have been added since.
+    """
     rows = [] if given is None else list(given.split(1))
     return torch.cat([*rows, *(stored(f"{path}.weight", token, token + 1) for token in tokens[len(rows) :])])
 
 
 def stored_rows(checkpoint: Checkpoint, given: Mapping[str, Tensor], name: str, start: int, stop: int) -> Tensor:
-    """Rows past the last, which added tokens have, start at the mean row."""
+    """Return rows `[start, stop)` of a tensor, from `given` or else the checkpoint.
+
+    Rows past the last, which added tokens have, start at the mean row.
+    """
     read = partial(_slice, given[name]) if name in given else partial(checkpoint.tensor_rows, name)
     rows = read(start, stop)
     if len(rows) == stop - start:

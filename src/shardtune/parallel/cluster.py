@@ -69,7 +69,7 @@ def adopt_slurm_step() -> None:
 
 
 def _is_typed_in_a_step() -> bool:
-    """Whether this command was started from the shell of `srun --pty`, whose other tasks do not run it."""
+    """Return whether this command was started from the shell of `srun --pty`, whose other tasks do not run it."""
     if "SLURM_PTY_PORT" not in os.environ or os.environ.get("SLURM_PROCID", "0") != "0":
         return False
     task = os.environ.get("SLURM_TASK_PID", "")
@@ -82,12 +82,12 @@ def started_by_srun() -> bool:
 
 
 def starts_ranks() -> bool:
-    """Whether this process may start its node's ranks: it was started by hand, or as one task for each node."""
+    """Return whether this process may start its node's ranks: it was started by hand, or as one task for each node."""
     return not is_rank() or ("SHARDTUNE_NODE" in os.environ and "SHARDTUNE_LAUNCH" not in os.environ)
 
 
 def ranks_to_start(nproc: int | None) -> int:
-    """How many ranks this process stands for: 1 if it is a rank itself."""
+    """Return how many ranks this process stands for: 1 if it is a rank itself."""
     adopt_slurm_step()
     if not starts_ranks():
         return 1
@@ -99,7 +99,7 @@ def ranks_to_start(nproc: int | None) -> int:
 
 
 def count_ranks(nproc: int | None) -> int:
-    """The ranks that a run started here would have, on all nodes."""
+    """Return the ranks that a run started here would have, on all nodes."""
     return ranks_to_start(nproc) * current_task().world_size
 
 
@@ -110,7 +110,7 @@ def tasks_per_node(text: str) -> list[int]:
 
 
 def first_host(node_list: str) -> str:
-    """The first name in Slurm's `rack[1-2]n[07,09],login`."""
+    """Return the first name in Slurm's `rack[1-2]n[07,09],login`."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0]
 
 
@@ -127,7 +127,7 @@ def report_failure(message: str, status: int) -> int:
 
 
 def _is_first_failure() -> bool:
-    """Whether no other rank on this node has failed yet. Later failures repeat the first or follow from it.
+    """Return whether no other rank on this node has failed yet. Later failures repeat the first or follow from it.
 
     This has to work before a process group exists and after it has broken, so the ranks meet in a file.
     """

@@ -89,7 +89,7 @@ def _prefer_expandable_segments() -> None:
 
 
 def bus_has_gpu(devices: Path = Path("/sys/bus/pci/devices")) -> bool:
-    """Whether an NVIDIA GPU is plugged in, which shows without a driver and from inside a container."""
+    """Return whether an NVIDIA GPU is plugged in, which shows without a driver and from inside a container."""
     return any(
         vendor.read_text().startswith(_NVIDIA_VENDOR) and vendor.with_name("class").read_text()[:4] == _DISPLAY_CLASS
         for vendor in devices.glob("*/vendor")
@@ -97,7 +97,10 @@ def bus_has_gpu(devices: Path = Path("/sys/bus/pci/devices")) -> bool:
 
 
 def _driver_has_gpu() -> bool:
-    """Whether NVML, the library behind `nvidia-smi`, sees a GPU. It does under WSL too, which has none on its bus."""
+    """Return whether NVML, the library behind `nvidia-smi`, sees a GPU.
+
+    It does under WSL too, which has none on its bus.
+    """
     try:
         nvml = ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:

@@ -84,7 +84,10 @@ class InputOffload:
         self._latest: Callable[[], _HostCopy | None] = lambda: None
 
     def run(self, layer: Callable[[Tensor], Any], hidden: Tensor, is_last: bool) -> Any:
-        """`layer` saves `hidden` and nothing else. The last layer's input would have to return at once, and stays."""
+        """Return `layer(hidden)`, with `hidden` kept in host memory until the backward pass.
+
+        `layer` saves `hidden` and nothing else. The last layer's input would have to return at once, and stays.
+        """
         previous, self._latest = self._latest, lambda: None
         # Held until the streams have met, since the copy reads it.
         hidden = hidden.contiguous()

@@ -45,7 +45,7 @@ class Ranks:
         return tensor
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Return every rank's value, on every rank."""
         values = [value] * self.world_size
         if self.world_size > 1:
             dist.all_gather_object(values, value)
@@ -53,7 +53,7 @@ class Ranks:
 
 
 def own_task() -> Task:
-    """This process's place among the ranks, by the user's own process group if there is one, else by its launcher."""
+    """Return this process's place among the ranks: by the user's own process group, or else by its launcher."""
     adopt_slurm_step()
     task = current_task()
     if dist.is_initialized() and dist.get_world_size() != task.world_size:
@@ -84,7 +84,10 @@ def join_ranks() -> Ranks:
 
 
 def _let_threads_finish() -> None:
-    """Gloo's threads need the GIL to free a collective's tensors, and abort a Python that is already shutting down."""
+    """Pause before the process exits.
+
+    Gloo's threads need the GIL to free a collective's tensors, and abort a Python that is already shutting down.
+    """
     time.sleep(_RELEASE_SECONDS)
 
 
@@ -114,7 +117,7 @@ def absent_ranks(call: str, seconds: float) -> list[int]:
 
 
 def open_store(task: Task, connecting: timedelta = TIMEOUT) -> dist.Store:
-    """The key-value store in which the ranks meet: the process group's, or one that `connecting` is allowed for."""
+    """Return the store in which the ranks meet: the process group's, or one that may take `connecting` to reach."""
     if dist.is_initialized():
         return dist.distributed_c10d._get_default_store()
     if task not in _stores:
@@ -145,7 +148,10 @@ def _connect(task: Task, timeout: timedelta) -> dist.Store:
 
 
 def _choose_interface(task: Task, store: dist.Store) -> None:
-    """Gloo listens where the host's name points, which on Debian and Ubuntu is an address no other node can reach."""
+    """Tell Gloo which network interface to use.
+
+    Gloo listens where the host's name points, which on Debian and Ubuntu is an address no other node can reach.
+    """
     if task.local_size == task.world_size:
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, socket.if_indextoname(1))  # Loopback, whatever its name.

@@ -28,7 +28,7 @@ def allow_restart(module: str, *arguments: str) -> None:
 
 
 def read_once(read: Callable[[], Options]) -> Options:
-    """The command's options as its first attempt read them: the YAML file may have been edited since."""
+    """Return the command's options as its first attempt read them: the YAML file may have been edited since."""
     if earlier_notes() and _OPTIONS in os.environ:
         return Options.model_validate_json(os.environ[_OPTIONS])
     options = read()
@@ -37,12 +37,15 @@ def read_once(read: Callable[[], Options]) -> Options:
 
 
 def is_own_process() -> bool:
-    """Whether shardtune's command or launcher started this process. Otherwise it is the user's script or notebook."""
+    """Return whether shardtune's command or launcher started this process.
+
+    Otherwise it is the user's script or notebook.
+    """
     return _arguments is not None
 
 
 def earlier_notes() -> list[Note]:
-    """One note for each time that this process has been restarted."""
+    """Return one note for each time that this process has been restarted."""
     return json.loads(os.environ.get(_NOTES, "[]"))
 
 

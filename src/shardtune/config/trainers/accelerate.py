@@ -140,7 +140,7 @@ def read_accelerate_file(path: str, out: Translation) -> dict[str, str]:
 
 
 def read_accelerate_environment() -> Settings:
-    """What `accelerate launch` asks of the processes that it starts."""
+    """Return what `accelerate launch` asks of the processes that it starts."""
     settings = {}
     if precision := os.environ.get("ACCELERATE_MIXED_PRECISION"):
         settings["mixed_precision"] = Setting(precision, "ACCELERATE_MIXED_PRECISION")

@@ -99,7 +99,10 @@ def _check_plugins(plugins: list[str], out: Translation) -> None:
 
 
 def _target_all_linear(out: Translation) -> None:
-    """The listed modules get adapters too. A projection is among the linear layers, if the model has it at all."""
+    """Target every linear layer.
+
+    The listed modules get adapters too. A projection is among the linear layers, if the model has it at all.
+    """
     listed = as_list(out.given["lora_target_modules"].value) if "lora_target_modules" in out.given else []
     # Beside lora_target_linear, Axolotl takes a regular expression for a name, which nothing has.
     others = [name for name in listed if re.fullmatch(r"[\w.]+", str(name)) and not str(name).endswith("_proj")]

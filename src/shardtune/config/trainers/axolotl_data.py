@@ -88,7 +88,7 @@ def set_data(keys: DataKeys, out: Translation) -> None:
 
 
 def _template(keys: DataKeys, reading: Reading, out: Translation) -> str | None:
-    """Our `chat_template`, which is None for the model's own."""
+    """Return our `chat_template`, which is None for the model's own."""
     name, key = (reading.template, "datasets") if reading.template else (keys.chat_template, "chat_template")
     if name == "jinja" and not keys.chat_template_jinja:
         raise out.refusal(key, "add chat_template_jinja with the template")

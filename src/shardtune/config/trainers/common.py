@@ -22,12 +22,18 @@ ADAMW_8BIT = ("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8
 
 
 def read_as_datasets_does(out: Translation, text_prompts: str = "template") -> None:
-    """Other trainers load data with `datasets`, where a line of text is a row, and read only the columns they name."""
+    """Set the options that read data as the other trainer does.
+
+    Other trainers load data with `datasets`, where a line of text is a row, and read only the columns they name.
+    """
     out.set(text_prompts=text_prompts, text_unit="line", other_columns="unused")
 
 
 def set_batch(out: Translation, per_device: int, accumulation: int, packed_to: int | None = None) -> None:
-    """A step holds what it holds there. With packing, that is a number of tokens."""
+    """Set the size of a step.
+
+    A step holds what it holds there. With packing, that is a number of tokens.
+    """
     if out.get("batch_size") or out.get("batch_tokens"):
         sizes = ("per_device_train_batch_size", "batch_size_training", "micro_batch_size")
         out.no_effect("batch_size or batch_tokens overrides it", *sizes, "gradient_accumulation_steps")
@@ -67,7 +73,10 @@ def drop_dropout(out: Translation) -> None:
 
 
 def check_deepspeed(out: Translation, key: str) -> None:
-    """A DeepSpeed file's own optimizer and scheduler replace the trainer's. The rest of it places the weights."""
+    """Refuse a DeepSpeed file that would change the result.
+
+    A DeepSpeed file's own optimizer and scheduler replace the trainer's. The rest of it places the weights.
+    """
     setting = out.given.get(key)
     if not setting or not isinstance(setting.value, dict | str):
         return
@@ -84,7 +93,7 @@ def check_deepspeed(out: Translation, key: str) -> None:
 
 
 def data_file_sources(out: Translation, key: str, path: str, files: list[str], split: str | None) -> list[str]:
-    """Our names for `load_dataset(path, data_files=files, split=split)`, where `path` may be on the hub."""
+    """Return our names for `load_dataset(path, data_files=files, split=split)`, where `path` may be on the hub."""
     if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path) and not os.path.exists(path):  # noqa: PTH110
         files = [f"hf://datasets/{path}/{name}" for name in files]
     if split in (None, "train"):
@@ -97,7 +106,7 @@ def data_file_sources(out: Translation, key: str, path: str, files: list[str], s
 
 
 def may_have_template(out: Translation) -> bool:
-    """False only where the model's files show that it has no chat template, and no adapter can bring one."""
+    """Return False only where the model's files show that it has no chat template, and no adapter can bring one."""
     tokenizer = out.model_file("tokenizer_config.json")
     if not tokenizer or tokenizer.get("chat_template") or out.get("adapter"):
         return True

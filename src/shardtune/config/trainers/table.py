@@ -59,7 +59,7 @@ class Translation:
         return UserError(f"{setting.origin} is {setting.value!r:.200}, which shardtune cannot reproduce: {way_out}.")
 
     def model_path(self, name: str) -> Path | None:
-        """A file of the model, or nothing: a missing or gated model gets its own message later."""
+        """Return a file of the model, or nothing: a missing or gated model gets its own message later."""
         model = str(self.get("model") or "")
         try:
             if (folder := Path(model).expanduser()).is_dir():
@@ -71,7 +71,7 @@ class Translation:
             return None
 
     def model_file(self, name: str) -> dict[str, Any]:
-        """What a JSON file of the model holds, or nothing, for the same reason."""
+        """Return what a JSON file of the model holds, or nothing, for the same reason."""
         try:
             content = json.loads(path.read_bytes()) if (path := self.model_path(name)) else {}
         except (OSError, ValueError, RecursionError):
@@ -145,7 +145,7 @@ def joined(*groups: Mapping[str, str]) -> dict[str, str]:
 
 
 def nested(setting: Setting, prefix: str = "") -> Settings:
-    """The keys of a mapping inside a file, each given `prefix` unless it has it."""
+    """Return the keys of a mapping inside a file, each given `prefix` unless it has it."""
     if not isinstance(setting.value, dict):
         raise UserError(f"{setting.origin} is {setting.value!r:.200}: it should be a mapping of keys to values.")
     return {
@@ -156,7 +156,7 @@ def nested(setting: Setting, prefix: str = "") -> Settings:
 
 
 def from_json(setting: Setting) -> Setting:
-    """A setting that may be a mapping, JSON text or the name of a JSON file, with the last two read."""
+    """Return a setting that may be a mapping, JSON text or the name of a JSON file, with the last two read."""
     if not isinstance(text := setting.value, str):
         return setting
     try:

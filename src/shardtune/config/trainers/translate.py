@@ -59,7 +59,10 @@ def _respell(table: Table, key: str, setting: Setting) -> tuple[str, Setting]:
 
 
 def _drop_idle_options(out: Translation) -> None:
-    """Other trainers skip options that do not apply, and their files are full of them. Ours would be refused."""
+    """Drop the translated options that would have no effect.
+
+    Other trainers skip options that do not apply, and their files are full of them. Ours would be refused.
+    """
     options = validate(Options, out.options | out.native)
     idle = list(without_effect(options))
     if options.adapter:

@@ -42,7 +42,7 @@ def attend(
 
 
 def flash_takes(key_size: int, value_size: int) -> bool:
-    """Whether flash attention has a kernel for heads of these sizes."""
+    """Return whether flash attention has a kernel for heads of these sizes."""
     return key_size == value_size and key_size % 8 == 0 and key_size <= 256
 
 
@@ -55,7 +55,7 @@ def _flash_applies(query: Tensor, key: Tensor, value: Tensor) -> bool:
 
 @functools.cache
 def flash_agrees(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, size: int) -> bool:
-    """Whether flash attention runs here and gives plain attention's values, with a shared prefix and a window.
+    """Return whether flash attention runs here and gives plain attention's values, with a shared prefix and a window.
 
     What it supports, and which back end serves it, differ between GPUs and between PyTorch versions.
     """
@@ -88,7 +88,10 @@ def flash_agrees(device: torch.device, dtype: torch.dtype, heads: int, key_heads
 
 
 def flash_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: ScoreOptions) -> Tensor:
-    """One call for the pack. Flash attention aligns a causal mask to the last key, as a shared prefix needs."""
+    """Attend by flash attention.
+
+    One call for the pack. Flash attention aligns a causal mask to the last key, as a shared prefix needs.
+    """
     from torch.nn.attention.varlen import varlen_attn
 
     # PyTorch 2.11 has no switch for grouped heads here, and takes them as they come.
@@ -112,7 +115,10 @@ def flash_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segment
 def attention_by_sequence(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: ScoreOptions, dropout: float = 0.0
 ) -> Tensor:
-    """One call of PyTorch's attention for each sequence, which works on every device and dtype."""
+    """Attend a sequence at a time.
+
+    One call of PyTorch's attention for each sequence, which works on every device and dtype.
+    """
     key, value = segments.along_paths(key), segments.along_paths(value)
     if not query.is_cpu:
         # The memory-efficient kernel, which is the one that V100 and T4 have, does not take grouped heads.

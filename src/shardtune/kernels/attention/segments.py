@@ -79,7 +79,7 @@ class Segments:
 
     @outside_autocast_and_compile
     def along_paths(self, tensor: Tensor) -> Tensor:
-        """`[tokens, ...]` to each path's rows, one path after another, which repeats a shared prefix."""
+        """Return each path's rows of a `[tokens, ...]` tensor, path after path, which repeats a shared prefix."""
         return _RepeatRows.apply(tensor, self.keys) if self.shares_prefixes else tensor
 
     def tiles(self, window: int | None, most_scores: int) -> list[Tiles]:
@@ -94,7 +94,10 @@ class Segments:
         return self._tiles[window, most_scores]
 
     def _blocks(self, window: int | None) -> dict[tuple[int, int], list[tuple[int, int, int, int]]]:
-        """Sizes are rounded so that blocks batch together, and so that few matmul shapes are ever set up."""
+        """Return the visible blocks by height and width.
+
+        Sizes are rounded so that blocks batch together, and so that few matmul shapes are ever set up.
+        """
         blocks = defaultdict(list)
         first_row = first_key = 0
         for query_count, key_count in zip(self.query_counts, self.key_counts, strict=True):

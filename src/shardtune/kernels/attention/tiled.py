@@ -29,7 +29,7 @@ class ScoreOptions:
 def _scores(
     products: Tensor, diagonal: Tensor, columns: Tensor, options: ScoreOptions
 ) -> tuple[Tensor, Tensor | float]:
-    """Masked scores, and their derivative by the products."""
+    """Return the masked scores, and their derivative by the products."""
     scores = products.float() * options.scale
     slope: Tensor | float = options.scale
     if options.softcap is not None:
@@ -60,7 +60,7 @@ def _softmax(
 def _softmax_backward(
     products: Tensor, grad: Tensor, diagonal: Tensor, columns: Tensor, log_total: Tensor, options: ScoreOptions
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The weights again, the gradient of the products, and the weighted mean of `grad`."""
+    """Return the weights again, the gradient of the products, and the weighted mean of `grad`."""
     scores, slope = _scores(products, diagonal, columns, options)
     weights = torch.exp(scores - log_total)
     mean = (weights * grad).sum(dim=1, keepdim=True)
