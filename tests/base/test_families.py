@@ -15,7 +15,7 @@ from tests.support.first_step import assert_same_step, first_steps, load_referen
 
 PACKED = """llama mistral qwen2 qwen3 gemma2 gemma3 gemma4_text phi phi3 olmo2 granite cohere2 glm4 gpt2 gpt_neox
     dbrx mixtral qwen3_moe gpt_oss deepseek_v3""".split()  # noqa: SIM905
-UNPACKED = "bloom falcon llama4_text qwen3_5_text nemotron_h lfm2".split()  # noqa: SIM905
+UNPACKED = "bloom falcon llama4_text".split()  # noqa: SIM905
 # The rows have 11 to 23 tokens, so these limits fall among them.
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [9.0] * 8}
 VARIANTS = {

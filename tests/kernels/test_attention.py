@@ -1,29 +1,14 @@
-import random
-
 import numpy as np
 import pytest
 import torch
 
-from shardtune.data.example import Example, TokenSequence
-from shardtune.data.packs import Packing, build_pack
 from shardtune.kernels.attention.routes import attend, attention_by_sequence, flash_agrees
 from shardtune.kernels.attention.segments import Segments
 from shardtune.kernels.attention.tiled import ScoreOptions, tiled_attention
 from tests.support.devices import DEVICE
+from tests.support.models import branching_pack
 
 pytestmark = pytest.mark.gpu
-
-
-def branching_pack(seed):
-    """Sequences that branch off one another at random places, some longer than a tile."""
-    generator = random.Random(seed)
-    sequences = [[]]
-    for _ in range(generator.randint(1, 5)):
-        parent = generator.choice(sequences)
-        tail = [generator.randrange(50) for _ in range(generator.choice([3, 7, 70, 140, 530]))]
-        sequences.append(parent[: generator.randint(0, len(parent))] + tail)
-    examples = [Example((TokenSequence(np.array(ids), np.array(ids)),)) for ids in sequences[1:]]
-    return build_pack(examples, list(range(len(examples))), Packing())
 
 
 def by_definition(query, key, value, pack, options, sinks):

@@ -3,9 +3,13 @@
 import json
 import random
 
+import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from shardtune.data.example import Example, TokenSequence
+from shardtune.data.packs import Packing, build_pack
 
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
@@ -70,6 +74,18 @@ def token_rows(count, seed=0, shortest=6, longest=40, prefix=0):
         prompt = generator.randint(1, len(ids) - 2)
         rows.append({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]})
     return rows
+
+
+def branching_pack(seed, tails=(3, 7, 70, 140, 530), most=5):
+    """Sequences that branch off one another at random places, some longer than a tile."""
+    generator = random.Random(seed)
+    sequences = [[]]
+    for _ in range(generator.randint(1, most)):
+        parent = generator.choice(sequences)
+        tail = [generator.randrange(50) for _ in range(generator.choice(tails))]
+        sequences.append(parent[: generator.randint(0, len(parent))] + tail)
+    examples = [Example((TokenSequence(np.array(ids), np.array(ids)),)) for ids in sequences[1:]]
+    return build_pack(examples, list(range(len(examples))), Packing())
 
 
 def write_token_rows(path, count, **options):

@@ -16,8 +16,8 @@ from shardtune.errors import UserError
 class Family:
     """What the models of one `model_type` can do."""
 
-    # Tokens meet only in the attention function, under a causal mask or a sliding window, and positions come only
-    # from `position_ids`. A pack then needs no padding.
+    # Tokens meet only in the attention function, under a causal mask or a sliding window, and in recurrent layers of
+    # the kinds in `layers/recurrent.py`. Positions come only from `position_ids`. A pack then needs no padding.
     padding_free: bool = False
     # Activations pass fp16's range, so a GPU without bf16 runs it in fp32.
     overflows_fp16: bool = False
@@ -54,9 +54,13 @@ _TABLE: list[tuple[Family, str]] = [
     ),
     (Family(padding_free=True, has_sinks=True), "flint granite_swa granitemoe_swa mimo_v2_flash"),
     (Family(padding_free=True, has_sinks=True, overflows_fp16=True), "gpt_oss"),
-    (Family(overflows_fp16=True), "gemma3n qwen3_5 qwen3_5_text qwen3_5_moe qwen3_5_moe_text"),
+    (Family(overflows_fp16=True), "gemma3n"),
+    # Hybrids of attention and recurrent layers.
+    (Family(padding_free=True), "bamba granitemoehybrid lfm2 lfm2_moe lfm2_vl qwen3_next"),
+    (Family(padding_free=True, overflows_fp16=True), "qwen3_5 qwen3_5_text qwen3_5_moe qwen3_5_moe_text"),
     # Mamba's fused kernel skips `out_proj`.
-    (Family(without_adapters="out_proj"), "falcon_h1 falcon_mamba mamba mamba2 nemotron_h"),
+    (Family(padding_free=True, without_adapters="out_proj"), "falcon_h1 nemotron_h"),
+    (Family(without_adapters="out_proj"), "falcon_mamba mamba mamba2"),
     # PEFT misreads these names.
     (Family(without_adapters="weight_proj"), "inkling2 inkling2_loop inkling2_loop_text inkling2_text"),
     (Family(padding_free=True, without_adapters="shared_experts"), "laguna"),

@@ -18,11 +18,18 @@ class BlockSizes(NamedTuple):
     attention_scores: int
     logits: int
     expert_weights: int
+    scan_states: int
+    # The tokens of one chunk of a recurrent layer's scan.
+    scan_chunk: int
 
 
 # A CPU's blocks should stay in its cache. A GPU's should be large enough to hide the launches.
-_CPU_BLOCKS = BlockSizes(eager_kernel=2**18, attention_scores=2**21, logits=2**23, expert_weights=2**21)
-_GPU_BLOCKS = BlockSizes(eager_kernel=2**23, attention_scores=2**26, logits=2**26, expert_weights=2**25)
+_CPU_BLOCKS = BlockSizes(
+    eager_kernel=2**18, attention_scores=2**21, logits=2**23, expert_weights=2**21, scan_states=2**21, scan_chunk=32
+)
+_GPU_BLOCKS = BlockSizes(
+    eager_kernel=2**23, attention_scores=2**26, logits=2**26, expert_weights=2**25, scan_states=2**25, scan_chunk=64
+)
 # A CPU decodes this much of a weight at a time, so that it stays in the cache and reuses the last tile's pages.
 TILE_BYTES = 2**23
 

@@ -25,7 +25,7 @@ def describe(module: Any) -> Hashable:
     if is_linear(module):
         return module.in_features, module.out_features, module.bias is None
     attributes = [
-        (name, value if isinstance(value, bool | int | float | str) else id(value))
+        (name, _value_or_identity(value))
         for name, value in vars(module).items()
         if name not in _MODULE_INTERNALS and name != "layer_idx"
     ]
@@ -33,6 +33,12 @@ def describe(module: Any) -> Hashable:
     buffers = [id(buffer) for buffer in module.buffers(recurse=False)]
     children = [(name, describe(child)) for name, child in module.named_children()]
     return type(module), *attributes, *shapes, *buffers, *children
+
+
+def _value_or_identity(value: object) -> Hashable:
+    if isinstance(value, tuple | list):
+        return tuple(map(_value_or_identity, value))
+    return value if isinstance(value, bool | int | float | str) else id(value)
 
 
 def small_copy(module: nn.Module, linear_shapes: Mapping[str, tuple[int, int]]) -> Any:
@@ -43,8 +49,10 @@ def small_copy(module: nn.Module, linear_shapes: Mapping[str, tuple[int, int]]) 
     small: Any = copy.copy(module)
     vars(small).update(vars(nn.Module()))
     vars(small).pop("layer_idx", None)
-    for name, parameter in module.named_parameters(recurse=False):
-        small.register_parameter(name, nn.Parameter(torch.randn(parameter.shape, dtype=torch.float32)))
+    for name, parameter in module._parameters.items():
+        # An absent bias is registered too, as None.
+        random = None if parameter is None else nn.Parameter(torch.randn(parameter.shape, dtype=torch.float32))
+        small.register_parameter(name, random)
     for name, buffer in module.named_buffers(recurse=False):
         small.register_buffer(name, buffer)
     for name, child in module.named_children():
@@ -72,10 +80,13 @@ def checking() -> Iterator[None]:
 
 
 def agree(
-    original: Callable[[Tensor], Sequence[Tensor]], fused: Callable[[Tensor], Sequence[Tensor]], shape: Sequence[int]
+    original: Callable[[Tensor], Sequence[Tensor]],
+    fused: Callable[[Tensor], Sequence[Tensor]],
+    shape: Sequence[int],
+    scales: Sequence[float] = INPUT_SCALES,
 ) -> bool:
-    """Return whether both functions give the same tensors and gradient for inputs of `[len(INPUT_SCALES), *shape]`."""
-    x = torch.stack([scale * torch.randn(*shape, dtype=torch.float32) for scale in INPUT_SCALES]).requires_grad_()
+    """Return whether both functions give the same tensors and gradient for inputs of `[len(scales), *shape]`."""
+    x = torch.stack([scale * torch.randn(*shape, dtype=torch.float32) for scale in scales]).requires_grad_()
     expected, found = original(x), fused(x)
     if [tensor.shape for tensor in expected] != [tensor.shape for tensor in found]:
         return False

@@ -21,6 +21,7 @@ from shardtune.kernels.settings import EAGER, KernelSettings
 from shardtune.layers.attention import CACHE_ARGUMENTS, run_attention
 from shardtune.layers.fused import run_mlp, run_norm
 from shardtune.model.equivalence import INPUT_SCALES, agree, checking, describe, is_linear, small_copy
+from shardtune.model.recurrent_checks import check_recurrent, has_convolution
 
 # Returns the forward pass for a module like the one that was checked.
 Fuse = Callable[[nn.Module, KernelSettings], Callable[..., Any]]
@@ -72,7 +73,9 @@ def report_fusion(layers: list[nn.Module]) -> FusionReport:
 
 
 def _check_for(module: nn.Module) -> Callable[[Any], Fuse | None] | None:
-    """Return the check for a module that has the parts of a norm, a gated MLP or an attention layer."""
+    """Return the check for a module that has the parts of a norm, a gated MLP, an attention or a recurrent layer."""
+    if has_convolution(module):
+        return check_recurrent
     linears = {name for name, child in module.named_children() if is_linear(child)}
     if linears == {"q_proj", "k_proj", "v_proj", "o_proj"}:
         return _check_attention

@@ -1,6 +1,8 @@
 """The model as the trainer calls it: a pack goes in, and the log-probability of each trained token comes out."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from shardtune.console import notice
 from shardtune.data.packs import Pack, Packing
 from shardtune.errors import UserError
 from shardtune.kernels.attention.segments import Segments, upload
@@ -18,6 +21,7 @@ from shardtune.layers.attention import PackInputs, allow_packs, masks_for_a_pack
 from shardtune.layers.overrides import overriding
 from shardtune.model.decoder import decoder_layers
 from shardtune.model.fusion import is_fused
+from shardtune.model.recurrent_checks import has_convolution
 
 # Small enough that a cap leaves the first unchanged, and large enough that it flattens the last.
 _PROBE_LOGITS = (2.0**-20, -3.0, 40.0, -500.0, 2.0**40)
@@ -30,6 +34,7 @@ class PackedModel(nn.Module):
         self, model: PreTrainedModel, packing: Packing, device: torch.device, settings: KernelSettings
     ) -> None:
         super().__init__()
+        packing = _without_leaks(packing, model)
         self.model, self.packing, self.device, self.settings = model, packing, device, settings
         # What the model does to its head's output. The first forward pass finds it.
         self.transform: LogitTransform | None = None
@@ -44,6 +49,9 @@ class PackedModel(nn.Module):
                 module.register_forward_pre_hook(_forget_longest_position, with_kwargs=True)
         if packing.padding_free:
             allow_packs(model)
+            for layer in decoder_layers(model):
+                if mixers := _token_mixers(layer):
+                    layer.forward = partial(_pass_pack_on, layer.forward, mixers)
             last_layer = decoder_layers(model)[-1]
             if is_fused(mlp := getattr(last_layer, "mlp", None)):
                 last_layer.forward = partial(_skip_unscored_rows, last_layer.forward, mlp)
@@ -92,6 +100,29 @@ class PackedModel(nn.Module):
             if torch.allclose(transform.apply(self._probe)[0], logits.float(), rtol=1e-5):
                 return transform
         raise UserError(f"{self.model.config.model_type} models compute their logits in a way that shardtune cannot.")
+
+
+def _token_mixers(layer: nn.Module) -> list[nn.Module]:
+    """Return the modules of a decoder layer in which tokens meet outside the attention function."""
+    return [module for module in layer.modules() if has_convolution(module)]
+
+
+def _without_leaks(packing: Packing, model: PreTrainedModel) -> Packing:
+    """Return `packing`, or one example a pack if a layer that runs its own code would let examples see each other."""
+    mixers = [mixer for layer in decoder_layers(model) for mixer in _token_mixers(layer)]
+    unfused = sorted({type(mixer).__name__ for mixer in mixers if not is_fused(mixer)})
+    if not (packing.padding_free and unfused):
+        return packing
+    notice(f"Examples run one at a time, since {', '.join(unfused)} could not be matched with shardtune's own code.")
+    return replace(packing, padding_free=False, shares_prefixes=False)
+
+
+def _pass_pack_on(layer_forward: Callable[..., Any], mixers: list[nn.Module], *args: Any, **kwargs: Any) -> Any:
+    """Run a decoder layer and give its `pack` to `mixers`, since not every layer passes its arguments on."""
+    with ExitStack() as stack:
+        for mixer in mixers:
+            stack.enter_context(overriding(mixer, forward=partial(mixer.forward, pack=kwargs.get("pack"))))
+        return layer_forward(*args, **kwargs)
 
 
 def _forget_longest_position(rotary: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

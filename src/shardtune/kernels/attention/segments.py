@@ -1,15 +1,17 @@
 """Which tokens of a pack attend to which."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from shardtune.kernels.custom_ops import first_derivative_only, outside_autocast_and_compile
+
+T = TypeVar("T")
 
 # How much of a gradient is widened to fp32 at a time.
 _WIDENED_ELEMENTS = 2**23
@@ -62,12 +64,18 @@ class Segments:
     """
 
     def __init__(self, paths: Sequence[np.ndarray], query_counts: Sequence[int], device: torch.device) -> None:
-        self.query_counts = list(query_counts)
+        self.paths, self.query_counts = list(paths), list(query_counts)
         self.key_counts = [len(path) for path in paths]
         self.device = device
         self.shares_prefixes = self.query_counts != self.key_counts
         self.keys = upload(np.concatenate(paths), device)
-        self._tiles: dict[tuple[int | None, int], list[Tiles]] = {}
+        self._derived: dict[Hashable, Any] = {}
+
+    def derived(self, function: Callable[..., T], *arguments: Hashable) -> T:
+        """Return `function(self, *arguments)`, which is computed once for all the layers that the pack goes through."""
+        if (function, arguments) not in self._derived:
+            self._derived[function, arguments] = function(self, *arguments)
+        return self._derived[function, arguments]
 
     @cached_property
     def query_offsets(self) -> Tensor:
@@ -84,14 +92,15 @@ class Segments:
 
     def tiles(self, window: int | None, most_scores: int) -> list[Tiles]:
         """Cover the visible part of the attention matrix, with about `most_scores` entries in each group of blocks."""
-        if (window, most_scores) not in self._tiles:
-            self._tiles[window, most_scores] = [
-                self._group(np.array(blocks[start : start + step]), height, width)
-                for (height, width), blocks in self._blocks(window).items()
-                for step in [max(1, most_scores // (height * width))]
-                for start in range(0, len(blocks), step)
-            ]
-        return self._tiles[window, most_scores]
+        return self.derived(Segments._grouped_blocks, window, most_scores)
+
+    def _grouped_blocks(self, window: int | None, most_scores: int) -> list[Tiles]:
+        return [
+            self._group(np.array(blocks[start : start + step]), height, width)
+            for (height, width), blocks in self._blocks(window).items()
+            for step in [max(1, most_scores // (height * width))]
+            for start in range(0, len(blocks), step)
+        ]
 
     def _blocks(self, window: int | None) -> dict[tuple[int, int], list[tuple[int, int, int, int]]]:
         """Return the visible blocks by height and width.
