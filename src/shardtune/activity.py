@@ -13,10 +13,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from traceback import walk_stack
 from types import FrameType
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import psutil
-import torch
+
+# `shardtune data` marks progress too, and must not spend seconds on importing PyTorch.
+if TYPE_CHECKING:
+    import torch
 
 # Less of a core than this is a loop that polls, and fewer bytes between two looks are the ranks' own signs of life.
 _BUSY_SHARE = 0.05
@@ -30,7 +33,7 @@ _stage = "starting"
 _is_bounded = False
 _marks = 0
 # Events on the GPU's stream, oldest first.
-_queued_marks: deque[torch.cuda.Event] = deque(maxlen=4096)
+_queued_marks: deque["torch.cuda.Event"] = deque(maxlen=4096)
 # By thread: what it is reading or writing.
 _transfers: dict[threading.Thread, str] = {}
 
@@ -45,11 +48,13 @@ def set_stage(stage: str) -> None:
     mark_progress()
 
 
-def mark_progress(device: torch.device | None = None) -> None:
+def mark_progress(device: "torch.device | None" = None) -> None:
     """Count progress now and, on a GPU, again when it has done the work queued so far, which can be minutes later."""
     global _marks
     _marks += 1
     if device and device.type == "cuda":
+        import torch
+
         _queued_marks.append(torch.cuda.current_stream(device).record_event())
 
 
@@ -88,7 +93,7 @@ class Look(NamedTuple):
 class Observer:
     """Looks at the thread that made it, from another thread."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: "torch.device") -> None:
         self._thread, self._device = threading.current_thread(), device
         self._process = psutil.Process()
         self._looked_at = time.monotonic()
@@ -124,6 +129,8 @@ class Observer:
         """Our code and PyTorch's compute little on the host. The user's does, as long as the GPU has nothing queued."""
         if self._device.type != "cuda":
             return False
+        import torch
+
         return _is_in(stack, (_PACKAGE, *_WAITING_FILES)) or not torch.cuda.default_stream(self._device).query()
 
     def _growth(self, name: str, total: float) -> float:

@@ -29,7 +29,7 @@ from shardtune.checkpoints.manifest import (
     verify_files,
 )
 from shardtune.errors import UserError
-from shardtune.files import open_like_folder, remove, set_aside, sync, writing
+from shardtune.files import open_like_folder, publish, remove, set_aside, sync, writing
 from shardtune.parallel.agree import on_every_rank, on_first_rank
 from shardtune.parallel.ranks import Ranks
 
@@ -132,6 +132,7 @@ class _ShardWriter(dcp.HuggingFaceStorageWriter):
             with writing(self.target):
                 save_file({key: shards.pop(key) for key in keys}, path, header)
                 open_like_folder(path)
+                # Only the node that wrote a file can flush it.
                 sync(path)
                 results.append(WriteResult(MetadataIndex(part), path.stat().st_size, (name, file_checksum(path))))
         if not self.copy:
@@ -148,14 +149,9 @@ class _ShardWriter(dcp.HuggingFaceStorageWriter):
             fields = self.describe(self.draft)
             for path in self.draft.rglob("*"):
                 if path.is_file() and path.parent.name != STATE:
-                    sync(path)
                     files[path.relative_to(self.draft).as_posix()] = file_checksum(path)
             (self.draft / MANIFEST).write_text(manifest_text(fields | {"files": files}))
-            for path in (self.draft / MANIFEST, self.draft / STATE, self.draft):
-                sync(path)
-            (remove if is_checkpoint(self.target) else set_aside)(self.target)
-            self.draft.rename(self.target)
-            sync(self.target.parent)
+            publish(self.draft, self.target, make_room=remove if is_checkpoint(self.target) else set_aside)
 
 
 def _shards_on_host(items: list[WriteItem], planner: SavePlanner, copy: bool) -> dict[str, torch.Tensor]:

@@ -23,10 +23,9 @@ _RARELY_TYPED = {"train_separators", "undesirable_weight", "share_prefixes", "gp
 
 
 def write_run_file(options: Options, path: Path) -> None:
+    """Write every option to `path`, which is a draft or lies in one: the caller publishes it."""
     text = yaml.safe_dump(options.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
-    draft = path.with_name(f".{path.name}.new")
-    draft.write_text(text, encoding="utf-8")
-    draft.replace(path)
+    path.write_text(text, encoding="utf-8")
 
 
 def read_run_file(path: Path) -> Options:

@@ -15,6 +15,7 @@ import xxhash
 from shardtune.console import notice
 from shardtune.data.example import IGNORED, Example, TokenSequence
 from shardtune.errors import UserError
+from shardtune.files import publish
 from shardtune.locks import holding
 
 _BLOCK_TOKENS = 2**16
@@ -105,7 +106,7 @@ def _write_entry(folder: Path, write: Callable[[Path], dict[str, Any]]) -> dict[
     try:
         summary = write(partial)
         (partial / SUMMARY).write_text(json.dumps(summary | {"checksum": _checksum(partial, summary)}))
-        partial.rename(folder)
+        publish(partial, folder, durable=False)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     return summary

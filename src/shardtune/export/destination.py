@@ -9,6 +9,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from shardtune.errors import RunError, UserError
+from shardtune.files import is_disk_error, publish
 
 _DRAFT = ".shardtune-export"
 _LOCK = ".lock"
@@ -26,7 +27,15 @@ def drafting(target: Path, is_folder: bool) -> Iterator[Path]:
     """A folder to write in. It becomes `target`, or its files move to `target`'s side if that is a file."""
     with scratch_folder(target) as files:
         yield files
-        _publish(files, target, is_folder)
+
+        def require_free_names(folder: Path) -> None:
+            for path in files.iterdir():
+                require_free(folder / path.name, may_be_empty_folder=False)
+
+        if is_folder:
+            publish(files, target, make_room=require_free)
+        else:
+            publish(files, target.parent, make_room=require_free_names)
 
 
 @contextmanager
@@ -50,8 +59,7 @@ def scratch_folder(target: Path, option: str = "--to") -> Iterator[Path]:
         files.mkdir()
         yield files
     except Exception as error:
-        # tokenizers and safetensors are written in Rust, and their errors are not OSError.
-        if isinstance(error, OSError) or "(os error " in str(error):
+        if is_disk_error(error):
             raise RunError(f"cannot write {target}: {error}. Make room on the disk, or write elsewhere.") from None
         raise
     finally:
@@ -60,27 +68,8 @@ def scratch_folder(target: Path, option: str = "--to") -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def sync_files(folder: Path) -> None:
-    for path in filter(Path.is_file, folder.rglob("*")):
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-
-
 def _remove_abandoned(parent: Path) -> None:
     """An export makes `files` only while it holds the lock, so one that is starting is left alone."""
     for files in parent.glob(f"{_DRAFT}-*/files"):
         with suppress(OSError), FileLock(files.with_name(_LOCK), blocking=False):
             shutil.rmtree(files.parent)
-
-
-def _publish(files: Path, target: Path, is_folder: bool) -> None:
-    sync_files(files)
-    require_free(target, is_folder)
-    if is_folder and not target.is_dir():
-        files.rename(target)
-        return
-    # Nothing loads a folder without config.json, so that comes last.
-    for path in sorted(files.iterdir(), key=lambda path: path.name == "config.json"):
-        final = (target if is_folder else target.parent) / path.name
-        require_free(final, may_be_empty_folder=False)
-        path.rename(final)

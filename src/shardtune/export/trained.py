@@ -4,6 +4,7 @@ import json
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -23,9 +24,10 @@ from shardtune.adapters.peft_files import (
 )
 from shardtune.adapters.qwen1_names import adapter_to_original
 from shardtune.errors import UserError
-from shardtune.export.destination import scratch_folder, sync_files
+from shardtune.export.destination import scratch_folder
 from shardtune.export.tokenizer_files import VOCABULARY_FILES, save_tokenizer
 from shardtune.export.writer import save_full_model, write_generation_config
+from shardtune.files import publish
 from shardtune.model.assembly import Prepared
 from shardtune.parallel.mesh import gathered
 from shardtune.parallel.shard import reshard
@@ -54,7 +56,7 @@ def save_trained(model: PreTrainedModel, folder: str | Path) -> None:
         if prepared.ranks.is_first:
             with scratch_folder(folder, "save") as draft:
                 _write(prepared, tensors, draft, ())
-                _replace_save(draft, folder, prepared.tuning.full)
+                publish(draft, folder, make_room=partial(_remove_earlier_save, is_full=prepared.tuning.full))
 
 
 def route_save_pretrained(model: PreTrainedModel, save: Callable[[PreTrainedModel, str | Path], None]) -> None:
@@ -109,16 +111,11 @@ def _require_replaceable(prepared: Prepared, folder: Path) -> None:
     raise UserError(f"save: {folder} {reason}. Choose another folder.")
 
 
-def _replace_save(draft: Path, folder: Path, is_full: bool) -> None:
-    """Nothing loads a folder without its config. That goes first and comes back last, so no mixture ever loads."""
-    sync_files(draft)
-    config = "config.json" if is_full else CONFIG_FILE
-    for path in _matching(folder, (config, *(_MODEL_FILES if is_full else _ADAPTER_FILES), *_TOKENIZER_FILES)):
+def _remove_earlier_save(folder: Path, is_full: bool) -> None:
+    """Remove a save's files. Its config goes first, as the new one comes last, so no mixture of the two ever loads."""
+    own = ("config.json", *_MODEL_FILES) if is_full else (CONFIG_FILE, *_ADAPTER_FILES)
+    for path in _matching(folder, (*own, *_TOKENIZER_FILES)):
         path.unlink(missing_ok=True)
-    for path in sorted(filter(Path.is_file, draft.rglob("*")), key=lambda path: path.name == config):
-        final = folder / path.relative_to(draft)
-        final.parent.mkdir(exist_ok=True)
-        path.replace(final)
 
 
 def _matching(folder: Path, patterns: Iterable[str]) -> list[Path]:

@@ -33,12 +33,12 @@ def run_rank(folder: Path, launcher: int, call: Callable[[], Any], handlers: dic
     try:
         result = call()
         leave_ranks()
-        _publish(folder / f"result-{os.environ['LOCAL_RANK']}", result)
+        _report(folder / f"result-{os.environ['LOCAL_RANK']}", result)
         status = 0
     except (UserError, KeyboardInterrupt, SystemExit) as error:
-        _publish(folder / "failure", error)
+        _report(folder / "failure", error)
     except BaseException:
-        _publish(folder / "failure", RunError(f"rank {os.environ['RANK']} failed:\n{traceback.format_exc().rstrip()}"))
+        _report(folder / "failure", RunError(f"rank {os.environ['RANK']} failed:\n{traceback.format_exc().rstrip()}"))
     finally:
         with contextlib.suppress(OSError):
             sys.stdout.flush()
@@ -55,13 +55,14 @@ def abort(error: UserError, tidy_up: Callable[[], None] = lambda: None) -> NoRet
     with contextlib.suppress(UserError):
         tidy_up()
     if "SHARDTUNE_LAUNCH" in os.environ:
-        _publish(Path(os.environ["SHARDTUNE_LAUNCH"], "failure"), error)
+        _report(Path(os.environ["SHARDTUNE_LAUNCH"], "failure"), error)
     else:
         report_failure(str(error), error.exit_status)
     os._exit(error.exit_status)
 
 
-def _publish(path: Path, value: Any) -> None:
+def _report(path: Path, value: Any) -> None:
+    """Leave `value` in `path` for the launcher, unless that exists. A link, unlike a rename, lets the first win."""
     draft = path.with_name(f"draft-{threading.get_native_id()}")
     draft.write_bytes(pickle.dumps(value))
     with contextlib.suppress(FileExistsError):

@@ -17,7 +17,7 @@ from shardtune.checkpoints.state import list_checkpoints
 from shardtune.config.run_file import LEDGER
 from shardtune.console import notice
 from shardtune.errors import UserError
-from shardtune.files import SCRATCH, open_like_folder, remove, replacing, scratch_path, set_aside, sync, writing
+from shardtune.files import SCRATCH, open_like_folder, publish, remove, replacing, scratch_path, set_aside, writing
 from shardtune.parallel.agree import on_every_rank, on_first_rank
 from shardtune.parallel.ranks import Ranks
 from shardtune.runs.history import METRICS, Record
@@ -195,12 +195,7 @@ class RunFolder:
                 set_aside(self.path / name)
             for path in filter(Path.is_file, paths):
                 open_like_folder(path)
-                sync(path)
-            for path in paths:
-                if path.is_dir():
-                    remove(self.path / path.name)
-                path.replace(self.path / path.name)
-            sync(self.path)
+            publish(draft, self.path)
 
     def finish(self, last_step: Record) -> None:
         self._update(result=last_step)
