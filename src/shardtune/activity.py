@@ -102,6 +102,7 @@ class Observer:
         self._totals: dict[str, float] = {}
 
     def look(self) -> Look:
+        """Return what the watched thread has done since the last call, and where it is now."""
         transfers, now = dict(_transfers), time.monotonic()
         busy_seconds, self._looked_at = _BUSY_SHARE * (now - self._looked_at), now
         background = {thread for thread in threading.enumerate() if _is_background(thread)} - {self._thread, *transfers}
@@ -126,7 +127,10 @@ class Observer:
         return Look(has_progressed, waits, bool(transfers), f"while {stage}, at {_describe(stack)}")
 
     def _may_wait_for_gpu(self, stack: Stack) -> bool:
-        """Our code and PyTorch's compute little on the host. The user's does, as long as the GPU has nothing queued."""
+        """Return whether a busy thread may only be spinning for its GPU.
+
+        Our code and PyTorch's compute little on the host. The user's does, as long as the GPU has nothing queued.
+        """
         if self._device.type != "cuda":
             return False
         import torch
@@ -134,6 +138,7 @@ class Observer:
         return _is_in(stack, (_PACKAGE, *_WAITING_FILES)) or not torch.cuda.default_stream(self._device).query()
 
     def _growth(self, name: str, total: float) -> float:
+        """Return by how much the total of this name has grown since it was last given."""
         before, self._totals[name] = self._totals.get(name, 0), total
         return total - before
 
@@ -145,21 +150,21 @@ class Observer:
         return is_new
 
     def _transfer_seconds(self, transfers: dict[threading.Thread, str]) -> float:
-        """The CPU time of the threads that transfer, and of thread pools, whose threads are not daemons."""
+        """Return the CPU time of the threads that transfer, and of thread pools, whose threads are not daemons."""
         pools = {thread for thread in threading.enumerate() if not thread.daemon}
         if transfers:
             pools.discard(self._thread)  # It may be spinning for the GPU beside a checkpoint's writer.
         return math.fsum(map(_cpu_seconds, pools | transfers.keys()))
 
     def _bytes_moved(self) -> int:
-        """Bytes written anywhere, and bytes read from storage. Some sandboxes do not count them."""
+        """Return bytes written anywhere, and bytes read from storage. Some sandboxes do not count them."""
         with contextlib.suppress(psutil.Error, AttributeError, ValueError):
             counters = self._process.io_counters()
             return counters.write_chars + counters.read_bytes
         return 0
 
     def _children_seconds(self) -> float:
-        """The CPU time of the processes that this one started, such as compilers."""
+        """Return the CPU time of the processes that this one started, such as compilers."""
         own = self._process.cpu_times()
         seconds = own.children_user + own.children_system
         for child in self._process.children(recursive=True):
@@ -170,7 +175,7 @@ class Observer:
 
 
 def _stacks_of_threads(left_out: set[int | None]) -> dict[int, Stack]:
-    """Each other thread's calls. No frame is kept, since that would keep its tensors."""
+    """Return each other thread's calls. No frame is kept, since that would keep its tensors."""
 
     def calls(top: FrameType) -> Stack:
         return tuple((frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in walk_stack(top))
@@ -179,17 +184,20 @@ def _stacks_of_threads(left_out: set[int | None]) -> dict[int, Stack]:
 
 
 def _is_in(stack: Stack, files: tuple[str, ...]) -> bool:
-    """Whether the path of the innermost call's file contains one of `files`."""
+    """Return whether the path of the innermost call's file contains one of `files`."""
     return bool(stack) and any(part in stack[0][0] for part in files)
 
 
 def _is_background(thread: threading.Thread) -> bool:
-    """Whether it is a daemon that Python started. A GPU's backward pass runs in one of PyTorch's, named `Dummy-N`."""
+    """Return whether it is a daemon that Python started.
+
+    A GPU's backward pass runs in one of PyTorch's, named `Dummy-N`.
+    """
     return thread.daemon and not thread.name.startswith("Dummy-")
 
 
 def _cpu_seconds(thread: threading.Thread) -> float:
-    """A thread's CPU time, to the nanosecond."""
+    """Return a thread's CPU time, to the nanosecond."""
     # Linux's id of that clock. `time.pthread_getcpuclockid` gives the same, but crashes if the thread has just ended.
     with contextlib.suppress(OSError):
         return time.clock_gettime(~(thread.native_id or 0) << 3 | 6)
@@ -197,7 +205,7 @@ def _cpu_seconds(thread: threading.Thread) -> float:
 
 
 def _describe(stack: Stack) -> str:
-    """The innermost call and, if that is another's code, the call of ours that led there."""
+    """Return the innermost call and, if that is another's code, the call of ours that led there."""
     calls = [*stack[:1], *[call for call in stack if call[0].startswith(_PACKAGE)][:1]]
     places = (f"{'/'.join(Path(file).parts[-2:])}:{line} in {function}" for file, line, function in calls)
     return ", called from ".join(dict.fromkeys(places)) or "an unknown place"

@@ -18,7 +18,7 @@ _HUB_MESSAGE = re.compile(r"Still waiting to acquire lock on (.+) \(elapsed")
 
 
 class _Wait:
-    """`sign_of_life` returns something that changes while the lock's holder works."""
+    """A wait for another process's lock. `sign_of_life` returns something that changes while that process works."""
 
     def __init__(self, lock: Path, work: str, patience: float, sign_of_life: Callable[[], object]) -> None:
         self._lock, self._work, self._patience, self._sign_of_life = lock, work, patience, sign_of_life
@@ -26,6 +26,7 @@ class _Wait:
         notice(f"Waiting for another process, which is {work} and holds {lock}.", on_any_rank=True)
 
     def check(self) -> None:
+        """Raise `RunError` if the holder has shown no sign of life for `patience` seconds."""
         if (sign := self._sign_of_life()) != self._last_sign:
             self._last_sign, self._changed_at = sign, time.monotonic()
         elif time.monotonic() - self._changed_at > self._patience:
@@ -64,7 +65,10 @@ def holding(lock: Path, work: str, patience: float) -> Iterator[None]:
 
 @contextlib.contextmanager
 def watching_hub_locks(patience: float) -> Iterator[None]:
-    """Treat the hub cache's locks likewise. Its client waits for ever, and says so only in a log that is off."""
+    """Announce a wait for one of the hub cache's locks, and end it if the download makes no progress.
+
+    The hub's client waits for ever, and says so only in a log that is off.
+    """
     logger, waits = logging.getLogger("huggingface_hub.utils._fixes"), {}
 
     def hear(record: logging.LogRecord) -> bool:
@@ -88,7 +92,7 @@ def watching_hub_locks(patience: float) -> Iterator[None]:
 
 
 def _modified(paths: list[Path]) -> int:
-    """When the latest of these files was written."""
+    """Return when the latest of these files was written."""
     times = [0]
     for path in paths:
         with contextlib.suppress(FileNotFoundError):

@@ -9,7 +9,7 @@ import pytest
 
 from shardtune.config.options import Options
 from shardtune.data import sources, token_cache
-from shardtune.data.prepare import with_stored_tokens
+from shardtune.data.recovery import with_stored_tokens
 from shardtune.errors import UserError
 from tests.support.chats import chat, prepare, texts
 from tests.support.models import token_rows, write_rows

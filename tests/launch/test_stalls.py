@@ -24,9 +24,9 @@ from tests.support.launchers import srun
 SECONDS = 4
 LONG = {"max_steps": 5000, "save_steps": 5000, "nproc": 2, "stall_timeout": SECONDS}
 SHORT_GRACE = """
-from shardtune.launch import start
+from shardtune.launch import supervision
 from shardtune.launch import stalls
-start.SIGNAL_GRACE_SECONDS = stalls.SIGNAL_GRACE_SECONDS = 3
+supervision.SIGNAL_GRACE_SECONDS = stalls.SIGNAL_GRACE_SECONDS = 3
 """
 
 

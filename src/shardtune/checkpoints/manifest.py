@@ -30,7 +30,7 @@ class DamagedCheckpoint(UserError):
 
 
 def is_checkpoint(folder: str | Path) -> bool:
-    """Whether shardtune wrote this folder as a checkpoint. It may be damaged."""
+    """Return whether shardtune wrote this folder as a checkpoint. It may be damaged."""
     return (Path(folder) / MANIFEST).is_file() or any(Path(folder).glob(f"{STATE}/model-*.safetensors"))
 
 
@@ -44,15 +44,18 @@ def file_checksum(path: Path) -> str:
 
 
 def json_checksum(value: Any) -> str:
+    """Return a checksum of a JSON value that does not depend on the order of its keys."""
     return checksum(json.dumps(value, sort_keys=True).encode())
 
 
 def manifest_text(fields: dict[str, Any]) -> str:
+    """Return the text of `checkpoint.json`: `fields`, the format's version, and a checksum of both."""
     manifest = {"format_version": FORMAT_VERSION, **fields}
     return json.dumps(manifest | {"checksum": json_checksum(manifest)}, indent=1) + "\n"
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
+    """Return a checkpoint's manifest. Raise `DamagedCheckpoint` if it is not the one that was written."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if manifest["format_version"] > FORMAT_VERSION:
@@ -70,6 +73,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def verify_files(folder: Path, checksums: Iterable[tuple[str, str]]) -> None:
+    """Raise `DamagedCheckpoint` unless each named file has its checksum."""
     for name, expected in checksums:
         try:
             if file_checksum(folder / name) != expected:
@@ -81,7 +85,7 @@ def verify_files(folder: Path, checksums: Iterable[tuple[str, str]]) -> None:
 
 
 def read_checkpoint_weights(folder: str | Path) -> Mapping[str, torch.Tensor]:
-    """The trained tensors, each put together from its shards when it is asked for."""
+    """Return the trained tensors, each put together from its shards when it is asked for."""
     folder = Path(folder)
     files = {name: sum_ for name, sum_ in read_manifest(folder)["files"].items() if name.startswith(f"{STATE}/model-")}
     verify_files(folder, files.items())
@@ -89,6 +93,8 @@ def read_checkpoint_weights(folder: str | Path) -> Mapping[str, torch.Tensor]:
 
 
 class _Weights(Mapping[str, torch.Tensor]):
+    """The whole tensors of a checkpoint, by name, over the files of their shards."""
+
     def __init__(self, paths: Iterable[Path]) -> None:
         self._shards: dict[str, list[tuple[Path, list[int]]]] = {}
         for path in paths:

@@ -42,7 +42,7 @@ def checkpoint_path(folder: Path, step: int) -> Path:
 
 
 def list_checkpoints(folder: Path) -> dict[int, Path]:
-    """The checkpoints in a folder, whole or not, by step and newest first."""
+    """Return the checkpoints in a folder, whole or not, by step and newest first."""
     paths = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-[0-9]+", path.name)]
     found = {int(path.name.removeprefix("checkpoint-")): path for path in paths if is_checkpoint(path)}
     return dict(sorted(found.items(), reverse=True))
@@ -97,6 +97,7 @@ def _flatten(state: State) -> dict[str, torch.Tensor]:
 
 @contextlib.contextmanager
 def _unwrapped_failures() -> Iterator[None]:
+    """Raise a failing rank's own error in place of PyTorch's collection of them, so that it keeps its type."""
     try:
         yield
     except dcp.CheckpointException as failed:
@@ -104,7 +105,7 @@ def _unwrapped_failures() -> Iterator[None]:
 
 
 class _ShardWriter(dcp.HuggingFaceStorageWriter):
-    """PyTorch's safetensors layout, copied before it is written, checksummed, and committed by a rename."""
+    """Writes PyTorch's safetensors layout to a draft, with checksums, and publishes it."""
 
     def __init__(self, draft: Path, target: Path, staged: Callable[[], None], describe: Describe, copy: bool) -> None:
         super().__init__(str(draft))
@@ -116,9 +117,11 @@ class _ShardWriter(dcp.HuggingFaceStorageWriter):
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        """Tell each rank its number, for the names of its files."""
         return [dataclasses.replace(plan, storage_data=rank) for rank, plan in enumerate(plans)]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        """Write this rank's shards, and return each file's name and checksum."""
         shards = _shards_on_host(plan.items, planner, self.copy)
         if self.copy:
             self.staged()
@@ -142,6 +145,10 @@ class _ShardWriter(dcp.HuggingFaceStorageWriter):
         return done
 
     def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
+        """Add the small files and the manifest, and publish the draft.
+
+        Runs on the first rank, once all have written.
+        """
         files = dict(result.storage_data for of_rank in results for result in of_rank)
         with writing(self.target):
             if set(files) != {f"{STATE}/{path.name}" for path in (self.draft / STATE).iterdir()}:
@@ -155,6 +162,7 @@ class _ShardWriter(dcp.HuggingFaceStorageWriter):
 
 
 def _shards_on_host(items: list[WriteItem], planner: SavePlanner, copy: bool) -> dict[str, torch.Tensor]:
+    """Return this rank's shards in host memory, by key. With `copy`, none shares memory with the state."""
     shards = {item.index.fqn: cast(torch.Tensor, planner.resolve_data(item)).detach() for item in items}
     # Ranks past a tensor's last row hold empty shards, all at the same offset.
     return {key: shard.to("cpu", copy=copy).contiguous() for key, shard in shards.items() if shard.numel()}

@@ -44,6 +44,7 @@ class _Terminal(TextStreamer):
 
 
 def chat_with_run(run_dir: Path, options: ChatOptions) -> None:
+    """Load the run's result, and reply to `--prompt` or to each line of standard input."""
     run = result_options(run_dir, options.model, options.trust_remote_code)
     source, ranks = ModelSource(run), join_ranks()
     if ranks.world_size > 1:
@@ -82,7 +83,7 @@ def chat_with_run(run_dir: Path, options: ChatOptions) -> None:
 
 
 def _decode_if_it_fits(model: torch.nn.Module, plan: Plan, dtype: torch.dtype) -> None:
-    """Otherwise each token of a reply decodes every weight again, which takes far longer than using it."""
+    """Keep the base decoded if memory has room. Otherwise each token decodes it again, which is far slower."""
     machine, placement = plan.estimator.machine, plan.placement
     limits = [(machine.device_limit, plan.memory.rank), (None if machine.gpu else machine.host_limit, plan.memory.host)]
     needed = plan.estimator.inventory.parameters * dtype.itemsize
@@ -94,6 +95,7 @@ def _decode_if_it_fits(model: torch.nn.Module, plan: Plan, dtype: torch.dtype) -
 
 
 def _typed_turns() -> Iterator[str]:
+    """Yield each line of standard input that is not blank."""
     if sys.stdin.isatty():
         notice("Type a message and press Enter. Ctrl-D ends the chat.")
     while True:

@@ -30,6 +30,7 @@ def show_examples(options: Options, as_json: bool) -> None:
 
 
 def show_data(data: Data, as_json: bool) -> None:
+    """Print the first examples, a histogram of lengths and the counts, or with `as_json` every example's tokens."""
     if as_json:
         style = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
         sys.stdout.writelines(orjson.dumps(_as_object(example), option=style).decode() for example in data.train)
@@ -57,6 +58,7 @@ def _as_object(example: Example) -> dict[str, Any]:
 
 
 def _run(text: str, trained: bool, coloured: bool) -> tuple[str, str]:
+    """Return a stretch of trained or untrained text, shortened if it is long, and its style."""
     if len(text) > _LONGEST_RUN:
         half = _LONGEST_RUN // 2
         text = f"{text[:half]} ... ({len(text) - 2 * half:,} characters not shown) ... {text[-half:]}"

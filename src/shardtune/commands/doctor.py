@@ -26,12 +26,15 @@ MEETING_SECONDS = 60
 
 @dataclass(frozen=True)
 class Finding:
+    """One line of the report."""
+
     verdict: Literal["ok", "warning", "problem"]
     subject: str
     text: str
 
 
 def examine_machine(options: Options) -> None:
+    """Run every check and print its findings. Raise `RunError` if any is a problem."""
     task, problems = current_task(), 0
     node = f"{socket.gethostname()} " if task.local_size < task.world_size else ""
     for check in (check_versions, check_devices, check_memory, check_compiler, lambda: check_ranks(options)):
@@ -69,6 +72,7 @@ def check_versions() -> Iterator[Finding]:
 
 
 def judge_version(requirement: Requirement, installed: str | None) -> Finding:
+    """Return whether a package's installed version is allowed, and whether it is newer than any tested."""
     name = requirement.name
     if installed is None or not requirement.specifier.contains(Version(installed).base_version):
         return Finding("problem", name, f"{installed or 'not installed'}: run pip install '{requirement}'")
@@ -102,7 +106,10 @@ def check_devices() -> Iterator[Finding]:
 
 
 def judge_gpu(subject: str, name: str, capability: int, built_for: list[str]) -> Finding:
-    """`capability` is as in `sm_70`, and `built_for` is torch's list of such names."""
+    """Return whether this PyTorch can use a GPU, and in which precisions.
+
+    `capability` is as in `sm_70`, and `built_for` is torch's list of such names.
+    """
     from shardtune.parallel.devices import missing_kernels
 
     description = f"{name}, compute capability {capability / 10}"
@@ -140,6 +147,7 @@ def check_compiler() -> Iterator[Finding]:
 
 
 def check_ranks(options: Options) -> Iterator[Finding]:
+    """Start the ranks as a run would, and try an all-reduce over them."""
     from shardtune.launch.start import launch
 
     yield launch(_try_collective, options)

@@ -45,6 +45,7 @@ _GGUF_FILE = "model.gguf"
 
 
 def export_run(run_dir: Path, options: ExportOptions) -> None:
+    """Write the run's result to `options.to` as one model, and compare its loss with the run's if asked."""
     target = Path(options.to).expanduser().absolute()
     is_folder = target.suffix.lower() != ".gguf"
     if not is_folder and options.format != "gguf":
@@ -96,6 +97,7 @@ def export_run(run_dir: Path, options: ExportOptions) -> None:
 
 
 def _base(run: Options, options: ExportOptions) -> ModelSource:
+    """Return the base to merge into: the one that was trained on, or its 16-bit original."""
     if options.base == "trained":
         return ModelSource(run)
     if run.tune == "full" or not run.adapter:
@@ -110,6 +112,7 @@ def _base(run: Options, options: ExportOptions) -> ModelSource:
 
 
 def _scheme(options: ExportOptions, source: ModelSource) -> str:
+    """Return the type to store weights in. A merged model defaults to its base's, and others to their first scheme."""
     schemes = _SCHEMES[options.format]
     if options.scheme not in (None, *schemes):
         raise UserError(f"--format {options.format} has no scheme {options.scheme}. Choose from {', '.join(schemes)}.")
@@ -137,6 +140,7 @@ def _save_folder(
     pieces: Callable[[str], Iterable[Tensor]],
     exceptions: dict[str, torch.dtype] | None = None,
 ) -> None:
+    """Write the model, with each tensor's values from `pieces`, in `dtype` unless it is among `exceptions`."""
     for name in tracked(model):
         shape, stored = model.shape(name), model.checkpoint.dtype(name)
         # Integer buffers, and the vectors that a 16-bit model keeps in fp32, stay as they are.
@@ -156,6 +160,7 @@ def _save_gguf(
     draft: Path,
     file: Path | None,
 ) -> None:
+    """Write a GGUF file and its Modelfile to `draft`. `file` is the target, if that is a file and not a folder."""
     from shardtune.export.gguf.tensors import write_gguf
     from shardtune.export.gguf.tokens import Vocabulary
 

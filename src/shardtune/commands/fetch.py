@@ -8,6 +8,7 @@ from shardtune.data.sources import fetch_data
 
 
 def fetch_run(options: Options) -> None:
+    """Download the run's model, tokenizer, adapter and hub data sets, and print the model's folder."""
     source = ModelSource(options)
     # The small things first, so that a wrong name is found before the long download.
     fetch_data(options)

@@ -19,6 +19,7 @@ from shardtune.plan.report import Plan
 
 
 def make_plan(options: Options) -> Plan:
+    """Return the plan for these options, on this machine or on the one that they describe. No weight is loaded."""
     source = ModelSource(options)
     data = prepare_data(options, source.context_length, source.revision) if options.dataset else None
     machine = describe_machine(options)

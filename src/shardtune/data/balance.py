@@ -40,6 +40,7 @@ class PrefixTree:
         return len(self.depths) - 1
 
     def _above(self, ends: list[int]) -> set[int]:
+        """Return these nodes and all their ancestors."""
         nodes = {_ROOT}
         for node in ends:
             while node not in nodes:
@@ -105,7 +106,7 @@ class _Packs:
 
 
 def _fewest_packs(tree: PrefixTree, pack_tokens: int, whole_tokens: int) -> float:
-    """No dealing needs fewer."""
+    """Return a lower bound on the number of packs that can hold the examples."""
     ordinary = [example for example, size in enumerate(tree.sizes) if size <= pack_tokens]
     tokens = sum(tree.tokens[node] for node in set().union(*(tree.nodes[example] for example in ordinary)))
     whole = sum(min(tree.whole_sizes[example], whole_tokens) for example in ordinary)
@@ -113,7 +114,7 @@ def _fewest_packs(tree: PrefixTree, pack_tokens: int, whole_tokens: int) -> floa
 
 
 def balanced_groups(tree: PrefixTree, ranks: int, pack_tokens: int, whole_tokens: int) -> list[list[int]]:
-    """The examples of each pack, the largest pack first. Packs are added in rounds of one for each rank.
+    """Return the examples of each pack, the largest pack first. Packs are added in rounds of one for each rank.
 
     A pack holds `pack_tokens` tokens, and `whole_tokens` if its shared prefixes are counted for each sequence.
     """

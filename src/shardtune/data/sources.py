@@ -18,10 +18,11 @@ import xxhash
 
 from shardtune.config.options import Options
 from shardtune.data.chat.tokenizer import tokenizer_folder
-from shardtune.data.reading.folders import folder_files, glob_files, pick_split
-from shardtune.data.reading.limits import Reading
+from shardtune.data.reading.folders import folder_files, glob_files
+from shardtune.data.reading.limits import ReadOptions
 from shardtune.data.reading.readers import arrow_rows, file_kind, read_file
-from shardtune.data.rows.columns import Layout, named_columns
+from shardtune.data.reading.splits import pick_split
+from shardtune.data.rows.columns import ColumnMapping, named_columns
 from shardtune.data.token_cache import hash_file
 from shardtune.errors import UserError
 
@@ -33,19 +34,19 @@ _TAG_ROLES |= {"observation": "tool", "function": "function_call"}
 
 @dataclass(frozen=True)
 class Source:
-    """Either `files`, or `table`: a list of rows or a `datasets.Dataset`."""
+    """One data set, in either `files` or `table`: a list of rows or a `datasets.Dataset`."""
 
     name: str
-    layout: Layout
+    layout: ColumnMapping
     limit: int | None
     files: list[Path] = field(default_factory=list)
     table: Any = None
-    reading: Reading = field(default_factory=Reading)
+    reading: ReadOptions = field(default_factory=ReadOptions)
     # The size and the seed of a random sample of the rows, to which `limit` then applies.
     sample: tuple[int, int] | None = None
 
     def identity(self) -> list[Any]:
-        """Changes whenever the rows do."""
+        """Return the data set's part of the cache's key, which changes whenever its rows do."""
         content: Any = [(file_kind(path), hash_file(path)) for path in self.files]
         if isinstance(self.table, list):
             digest = xxhash.xxh3_128()
@@ -57,15 +58,15 @@ class Source:
         return [content, repr(self.layout), self.limit, repr(self.reading), self.sample]
 
     def rows(self) -> Iterator[tuple[str, Any]]:
-        """Each row that is not blank, with its file and its place in it."""
+        """Return each row that is not blank, with its file and its place in it."""
         return self._sampled_rows(*self.sample) if self.sample else islice(self._filled_rows(), self.limit)
 
     def every_row(self) -> Iterator[Any]:
-        """The rows whatever the limit, so that how they are read does not depend on it."""
+        """Return the rows whatever the limit, so that how they are read does not depend on it."""
         return (row for _, row in self._filled_rows())
 
     def _sampled_rows(self, size: int, seed: int) -> Iterator[tuple[str, Any]]:
-        """LLaMA-Factory's `num_samples`: the rows in a random order, and then random repeats if they are too few."""
+        """Yield rows in a random order, then random repeats if they are too few, as LLaMA-Factory's `num_samples`."""
         if not (total := sum(1 for _ in self._filled_rows())):
             return
         size, generator = min(size, self.limit or size), np.random.default_rng(seed)
@@ -100,13 +101,15 @@ def _without_arrays(row: Any) -> Any:
 
 
 def rows_source(name: str, rows: Any, options: Options) -> Source:
+    """Return the data set of rows that were passed in memory."""
     is_dataset = hasattr(rows, "_fingerprint") and rows.format["type"] != "custom"
     table = rows.with_format(None) if is_dataset else [_without_arrays(row) for row in rows]
-    return Source(name, Layout(named_columns(options.columns)), options.max_samples, table=table)
+    return Source(name, ColumnMapping(named_columns(options.columns)), options.max_samples, table=table)
 
 
 @contextmanager
 def _naming(name: str) -> Iterator[None]:
+    """Turn a failure to open a path into a `UserError` that names the data set."""
     try:
         yield
     except (OSError, RuntimeError) as error:  # pathlib raises the second for an unknown ~user.
@@ -114,13 +117,14 @@ def _naming(name: str) -> Iterator[None]:
 
 
 def find_source(name: str, options: Options, evaluation: bool = False) -> Source:
+    """Return the data set that a value of `dataset`, or with `evaluation` of `eval_dataset`, stands for."""
     with _naming(name):
         return _find_source(name, options, evaluation)
 
 
 def _find_source(name: str, options: Options, evaluation: bool) -> Source:
-    reading = Reading(options.encoding, options.text_unit)
-    source = Source(name, Layout(named_columns(options.columns)), options.max_samples, reading=reading)
+    reading = ReadOptions(options.encoding, options.text_unit)
+    source = Source(name, ColumnMapping(named_columns(options.columns)), options.max_samples, reading=reading)
     folder = _registry_folder(options)
     if options.dataset_dir and not folder.is_dir():
         raise UserError(f"dataset_dir: {options.dataset_dir!r} is not a folder.")
@@ -154,7 +158,7 @@ def _find_source(name: str, options: Options, evaluation: bool) -> Source:
 
 
 def with_absolute_data(options: Options) -> Options:
-    """The options, with data sets named so that they mean the same from any folder."""
+    """Return the options, with data sets named so that they mean the same from any folder."""
     updates: dict[str, Any] = {}
 
     def absolute(name: str) -> str:
@@ -176,7 +180,7 @@ def with_absolute_data(options: Options) -> Options:
 
 
 def _location_and_split(name: str) -> tuple[str, str]:
-    """`NAME:SPLIT`, where the split may be a slice such as `train[:10%]`, or a workbook's sheet."""
+    """Split `NAME:SPLIT` in two. The split may be empty, a slice such as `train[:10%]`, or a workbook's sheet."""
     if not Path(name).expanduser().exists():
         for pattern in (r"(?i)(.+\.xls[xm]):([^:/]+)", r"(.+):(\w+\[.*\])", r"(.+):([\w.+\[\]%-]+)"):
             if match := re.fullmatch(pattern, name):
@@ -185,7 +189,7 @@ def _location_and_split(name: str) -> tuple[str, str]:
 
 
 def _local_path(location: str, options: Options) -> Path | None:
-    """The file, folder or glob that is meant: one from here, or else one from `dataset_dir`."""
+    """Return the file, folder or glob that is meant: one from here, or else one from `dataset_dir`."""
     paths = [Path(location).expanduser(), *([_registry_folder(options) / location] if options.dataset_dir else [])]
     return next(filter(_is_local, paths), None)
 
@@ -195,6 +199,7 @@ def _is_local(path: Path) -> bool:
 
 
 def _local(source: Source, path: Path, splits: list[str]) -> Source:
+    """Return `source` with the files or the saved table that a local path stands for."""
     if (path / "dataset_dict.json").is_file() or ((path / "state.json").is_file() and any(path.glob("*.arrow"))):
         from datasets import load_from_disk
 
@@ -231,7 +236,7 @@ def _registry_folder(options: Options) -> Path:
 
 
 def _registry_for(name: str, options: Options) -> dict[str, Any]:
-    """Without `dataset_dir`, a path that exists is not looked up."""
+    """Return the entries of `dataset_info.json`. Without `dataset_dir`, a path that exists is not looked up there."""
     is_path = not options.dataset_dir and Path(name).expanduser().exists()
     return {} if is_path else _read_registry(_registry_folder(options) / _REGISTRY)
 
@@ -246,7 +251,7 @@ def _read_registry(path: Path) -> dict[str, Any]:
     return registry
 
 
-def _registered_layout(entry: dict[str, Any], named: dict[str, str]) -> Layout:
+def _registered_layout(entry: dict[str, Any], named: dict[str, str]) -> ColumnMapping:
     renamed = {"query": "input", "response": "completion", "kto_tag": "label"}
     renamed |= dict.fromkeys(["images", "videos", "audios"], "media")
     columns = {renamed.get(name, name): str(key) for name, key in entry.get("columns", {}).items() if key}
@@ -254,10 +259,11 @@ def _registered_layout(entry: dict[str, Any], named: dict[str, str]) -> Layout:
         columns = {"text": columns["prompt"]}
     tags = {name: str(value) for name, value in entry.get("tags", {}).items()}
     tags |= {f"role:{tags[f'{tag}_tag']}": role for tag, role in _TAG_ROLES.items() if f"{tag}_tag" in tags}
-    return Layout(columns | named, only_these=bool(columns), tags=tags, input_separator="\n")
+    return ColumnMapping(columns | named, only_these=bool(columns), tags=tags, input_separator="\n")
 
 
 def _registered(source: Source, entry: Any, folder: Path, options: Options) -> Source:
+    """Return `source` as an entry of LLaMA-Factory's `dataset_info.json` describes it."""
     where = f"{folder / _REGISTRY}: {source.name!r}"
     kinds = {"columns": dict, "tags": dict, "file_name": str, "hf_hub_url": str, "num_samples": int, "split": str}
     if not isinstance(entry, dict) or not all(isinstance(entry.get(key, kind()), kind) for key, kind in kinds.items()):

@@ -16,6 +16,8 @@ _MOST_COUNTED_EPOCHS = 100_000
 
 
 class Steps:
+    """The run's optimizer steps as a sequence: `steps[n]` is the list of positions in `examples` of step n, from 0."""
+
     def __init__(self, examples: Examples, options: Options) -> None:
         self._examples, self._options = examples, options
         self._layout = lru_cache(maxsize=2)(self._lay_out)
@@ -57,7 +59,7 @@ class Steps:
         return order[bounds[position] : bounds[position + 1]].tolist()
 
     def epoch(self, step: int) -> int:
-        """Counted from 0."""
+        """Return the epoch that a step belongs to. Both count from 0."""
         if not self._options.batch_tokens:
             return step // self._firsts[1]
         while self._firsts[-1] <= step:
@@ -66,14 +68,17 @@ class Steps:
 
     @property
     def has_several_epochs(self) -> bool:
-        """Unlike the last step's `epoch`, this lays out no further epoch."""
+        """Whether the run goes past its first epoch.
+
+        Unlike the last step's `epoch`, this lays out no further epoch.
+        """
         return self._count > self._firsts[1]
 
     def ends_epoch(self, step: int) -> bool:
         return self.epoch(step + 1) != self.epoch(step)
 
     def _lay_out(self, epoch: int) -> tuple[np.ndarray, list[int]]:
-        """The epoch's examples in order, and where its steps begin and end."""
+        """Return the epoch's examples in order, and where its steps begin and end."""
         options, count = self._options, len(self._examples)
         order = self._mix(epoch) if options.dataset_weights else np.arange(count)
         if options.shuffle:
@@ -88,7 +93,10 @@ class Steps:
         return order, bounds
 
     def _mix(self, epoch: int) -> np.ndarray:
-        """Each data set's share of the epoch, evenly interleaved. None repeats an example before it has used all."""
+        """Return each data set's share of the epoch, evenly interleaved.
+
+        None repeats an example before it has used all.
+        """
         weights = np.array(self._options.dataset_weights)
         edges = np.rint(np.cumsum([0, *weights]) / weights.sum() * len(self._examples)).astype(int)
         drawn, places = [], []

@@ -1,4 +1,8 @@
-"""Tokenized examples in memory-mapped files, made once and shared by every rank and run."""
+"""Tokenized examples in memory-mapped files, made once and shared by every rank and run.
+
+An entry is a folder. `tokens.bin` has every sequence's tokens as int32: the id where it is trained, and `~id` where it
+is not. `index.bin` has one `INDEX_TYPE` record for each example, and `summary.json` the counts and a checksum of all.
+"""
 
 import contextlib
 import json
@@ -52,7 +56,7 @@ def _checksum(folder: Path, summary: dict[str, Any]) -> str:
 
 
 def _read_summary(folder: Path) -> dict[str, Any]:
-    """Empty if there is none that can be read."""
+    """Return an entry's summary, unverified, or nothing if it has none that can be read."""
     try:
         summary = json.loads((folder / SUMMARY).read_bytes())
     except (OSError, ValueError):
@@ -61,7 +65,7 @@ def _read_summary(folder: Path) -> dict[str, Any]:
 
 
 def _verified_summary(folder: Path) -> dict[str, Any] | None:
-    """The entry's summary, if every byte of the entry is as it was written."""
+    """Return the entry's summary, if every byte of the entry is as it was written."""
     summary = _read_summary(folder)
     checksum = summary.pop("checksum", None)
     try:
@@ -73,7 +77,7 @@ def _verified_summary(folder: Path) -> dict[str, Any] | None:
 def open_store(
     key: Any, write: Callable[[Path], dict[str, Any]], stall_timeout: float
 ) -> tuple["Examples", dict[str, Any]]:
-    """The examples cached under `key`, and their summary. One process calls `write`; the others wait for it."""
+    """Return the examples cached under `key`, and their summary. One process calls `write`; the others wait for it."""
     root = cache_folder() / "data"
     folder = root / xxhash.xxh3_128_hexdigest(json.dumps(key).encode())
     if (summary := _verified_summary(folder)) is None:
@@ -89,7 +93,7 @@ def open_store(
 
 
 def stored_entries() -> Iterator[tuple["Examples", dict[str, Any]]]:
-    """Every finished entry, whatever its key. None is verified: see `Examples.is_intact`."""
+    """Yield every finished entry, whatever its key. None is verified: see `Examples.is_intact`."""
     for folder in sorted((cache_folder() / "data").glob("*")):
         if not folder.suffix and (summary := _read_summary(folder)):
             with contextlib.suppress(OSError, ValueError):
@@ -97,6 +101,7 @@ def stored_entries() -> Iterator[tuple["Examples", dict[str, Any]]]:
 
 
 def _write_entry(folder: Path, write: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
+    """Have `write` fill a draft, add the summary that it returns, and publish it. The caller holds the entry's lock."""
     if folder.exists():
         notice(f"The cached tokens in {folder} are damaged, and are made again.", on_any_rank=True)
     partial = folder.with_suffix(".partial")
@@ -117,7 +122,10 @@ def _examples_in(folder: Path) -> "Examples":
 
 
 def _array(path: Path, dtype: Any) -> np.ndarray:
-    """Leaves no file open, as `np.memmap` would: a run may have more evaluation sets than a process has files."""
+    """Return a file as an array, mapped if it is large.
+
+    Unlike `np.memmap` it leaves no file open: a run may have more evaluation sets than a process has files.
+    """
     if path.stat().st_size < _SMALLEST_MAPPED_BYTES:
         return np.frombuffer(path.read_bytes(), dtype)
     import pyarrow
@@ -127,12 +135,13 @@ def _array(path: Path, dtype: Any) -> np.ndarray:
 
 
 def _unsigned(signed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The ids and the labels."""
+    """Return the ids and the labels of tokens as the cache stores them."""
     signed = signed.astype(np.int64)
     return np.maximum(signed, ~signed), np.where(signed >= 0, signed, IGNORED)
 
 
 def _example(ids: np.ndarray, labels: np.ndarray, start: int, entry: tuple[int, ...]) -> Example:
+    """Return the example of an index entry, whose tokens begin at `start` in `ids` and `labels`."""
     _, first, second, _, _, desirable, _ = entry
     middle = start + first
     sequences: tuple[TokenSequence, ...] = (TokenSequence(ids[start:middle], labels[start:middle]),)
@@ -153,7 +162,9 @@ class Examples:
 
     def __getitem__(self, position: int) -> Example:
         entry = self._index[position].item()
-        return _example(*_unsigned(self._tokens[entry[0] : sum(entry[:3])]), 0, entry)
+        start, first, second = entry[:3]
+        ids, labels = _unsigned(self._tokens[start : start + first + second])
+        return _example(ids, labels, 0, entry)
 
     def __iter__(self) -> Iterator[Example]:
         for start, tokens, entries in self._blocks():
@@ -161,7 +172,7 @@ class Examples:
             yield from (_example(ids, labels, entry[0] - start, entry) for entry in entries.tolist())
 
     def _blocks(self) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """Stretches of the token file: where each starts, its tokens, and the index entries that lie in it."""
+        """Yield stretches of the token file: where each starts, its tokens, and the index entries that lie in it."""
         ends = self._index["start"] + self.lengths
         position = 0
         while position < len(self):
@@ -171,10 +182,12 @@ class Examples:
             position = stop
 
     def where(self, mask: np.ndarray) -> "Examples":
+        """Return the examples for which `mask` is true. No token is copied."""
         return Examples(self._tokens, self._index[mask])
 
     @cached_property
     def lengths(self) -> np.ndarray:
+        """The tokens of each example, with both sequences of a pair."""
         return self._index["first"].astype(np.int64) + self._index["second"]
 
     @cached_property
@@ -184,10 +197,11 @@ class Examples:
 
     @cached_property
     def fingerprint(self) -> str:
+        """A hash of the examples' tokens, labels and order. Stored runs hold it, so it must never change."""
         return xxhash.xxh3_128_hexdigest(self._index["hash"].tobytes() + self._index["desirable"].tobytes())
 
     def is_intact(self) -> bool:
-        """Whether each example's tokens have the hash that `fingerprint` is made from."""
+        """Return whether each example's tokens have the hash that `fingerprint` is made from."""
         for position in range(len(self)):
             start, first, second, *_, digest = self._index[position].item()
             tokens = self._tokens[start : start + first + second]
@@ -196,6 +210,7 @@ class Examples:
         return True
 
     def _trained_tokens(self) -> Iterator[np.ndarray]:
+        """Yield the ids of the tokens that are in the loss, a block at a time."""
         for start, tokens, entries in self._blocks():
             # Marks where each sequence's predicted tokens begin and end: rows set aside lie between the examples.
             edges = np.zeros(len(tokens) + 1, np.int8)
@@ -210,6 +225,7 @@ class Examples:
         return sum(map(len, self._trained_tokens()))
 
     def trained_token_ids(self, largest_id: int) -> np.ndarray:
+        """Return the distinct ids of the tokens that are in the loss, in order."""
         seen = np.zeros(largest_id + 1, bool)
         for tokens in self._trained_tokens():
             seen[tokens] = True

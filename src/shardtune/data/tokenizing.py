@@ -27,7 +27,7 @@ from shardtune.data.chat.length import cut_turns, has_trained_token, split_docum
 from shardtune.data.chat.tokenizer import has_raw_template, lacks_template
 from shardtune.data.reading.readers import TOO_DEEP
 from shardtune.data.rows.advice import as_flag_text
-from shardtune.data.rows.forms import Chat, Joins, Record, Text, Tokens
+from shardtune.data.rows.forms import Chat, ParsedRow, RawPrompts, Text, Tokens
 from shardtune.data.rows.messages import BadRow
 from shardtune.data.rows.reader import RowReader
 from shardtune.data.sources import Source
@@ -47,6 +47,8 @@ _MIXED_PROMPTS = (
 
 @dataclass(frozen=True)
 class Batch:
+    """Consecutive rows of one data set, each after its place in its file."""
+
     source: int
     first_row: int
     rows: list[tuple[str, Any]]
@@ -54,6 +56,8 @@ class Batch:
 
 @dataclass(frozen=True)
 class Tokenized:
+    """A batch's share of a cache entry, and what its rows add to the entry's summary."""
+
     tokens: np.ndarray
     index: np.ndarray
     counts: Counter[str]
@@ -66,7 +70,9 @@ class Tokenized:
     labels: dict[str, Any]
 
 
-class Builder:
+class CacheBuilder:
+    """Reads, checks and tokenizes some data sets into one cache entry, as examples of up to `limit` tokens."""
+
     def __init__(self, sources: list[Source], options: Options, limit: int, encoder: Encoder) -> None:
         self.sources, self.options, self.limit, self.encoder = sources, options, limit, encoder
         self.counts: Counter[str] = Counter()
@@ -78,6 +84,7 @@ class Builder:
         self.traits: set[str] = set()
 
     def write(self, folder: Path) -> dict[str, Any]:
+        """Write the tokens and the index to `folder`, and return the entry's summary."""
         counts: Counter[str] = Counter()
         notes: Counter[str] = Counter()
         stop_ids: set[int] = set()
@@ -117,7 +124,7 @@ class Builder:
         }
 
     def _preview(self, tokens: np.ndarray, entry: np.void) -> list[list[tuple[str, bool]]]:
-        """Each of the example's sequences as runs of text, so that showing it needs no tokenizer."""
+        """Return each of the example's sequences as runs of text, so that showing it needs no tokenizer."""
         start, first, second = entry.item()[:3]
         sequences = []
         for sequence in filter(len, np.split(tokens[start : start + first + second], [first])):
@@ -137,6 +144,7 @@ class Builder:
                 raise UserError(f"dataset: {source.name} has no rows.")
 
     def _tokenize_all(self) -> Iterator[Tokenized]:
+        """Yield every batch's tokens in order, from worker processes if there are enough batches and cores."""
         batches = self._batches()
         # Small data is done sooner than workers start, and the first batch teaches them the template's ways.
         yield from map(self.tokenize, islice(batches, 2))
@@ -162,6 +170,7 @@ class Builder:
             pool.shutdown(cancel_futures=True)
 
     def tokenize(self, batch: Batch) -> Tokenized:
+        """Return the tokens of a batch of rows. A bad row raises `UserError` with its place."""
         self.counts.clear()
         self.notes.clear()
         reader = self.readers[batch.source]
@@ -192,7 +201,8 @@ class Builder:
             reader.labels_seen,
         )
 
-    def _examples(self, record: Record) -> list[list[np.ndarray]]:
+    def _examples(self, record: ParsedRow) -> list[list[np.ndarray]]:
+        """Return the examples that a row becomes, each as a list of its one or two sequences."""
         item = record.items[0]
         self._note_traits(item)
         # cut_turns shortens a prompt until its reply fits, however late that reply comes.
@@ -222,6 +232,7 @@ class Builder:
             self.counts["raw"] += 1
 
     def _fit(self, sequences: list[np.ndarray]) -> list[np.ndarray] | None:
+        """Return an example's sequences within the limit, as `overlong` says, or None if it is dropped."""
         if max(map(len, sequences)) <= self.limit:
             return sequences
         if self.options.overlong == "cut_turns":
@@ -233,7 +244,10 @@ class Builder:
 
 
 def _check_labels(source: Source, seen: dict[str, Any]) -> None:
-    """Among labels such as 0, 1 and 2, a 0 is a class rather than a verdict on the reply."""
+    """Refuse a data set whose labels mix false values with classes.
+
+    Among labels such as 0, 1 and 2, a 0 is a class rather than a verdict on the reply.
+    """
     if seen.keys() == {"false", "other"}:
         key, other = seen["other"]
         raise UserError(
@@ -243,7 +257,8 @@ def _check_labels(source: Source, seen: dict[str, Any]) -> None:
         )
 
 
-def _text_to_join(tokenizer: Any, options: Options) -> Joins:
+def _text_to_join(tokenizer: Any, options: Options) -> RawPrompts:
+    """Return which text prompts are joined to their replies without the template."""
     if has_raw_template(tokenizer):
         return "all"
     is_raw = options.text_prompts == "raw" or lacks_template(tokenizer)
@@ -251,7 +266,7 @@ def _text_to_join(tokenizer: Any, options: Options) -> Joins:
 
 
 def _next_rows(rows: Iterator[tuple[str, Any]]) -> list[tuple[str, Any]]:
-    """A batch of rows: few, if they hold whole books."""
+    """Return a batch of rows: few, if they hold whole books."""
     batch, characters = [], 0
     for place, row in islice(rows, _BATCH_ROWS):
         batch.append((place, row))
@@ -262,10 +277,10 @@ def _next_rows(rows: Iterator[tuple[str, Any]]) -> list[tuple[str, Any]]:
     return batch
 
 
-_builder: Builder
+_builder: CacheBuilder
 
 
-def _start_worker(builder: Builder) -> None:
+def _start_worker(builder: CacheBuilder) -> None:
     global _builder
     _builder = builder
     # A collection would write to every inherited object, and so copy the parent's memory.

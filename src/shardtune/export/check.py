@@ -23,6 +23,8 @@ _ROUNDING_LIMIT, _LOSSY_LIMIT = 0.1, 1.0
 
 @dataclass(frozen=True)
 class Check:
+    """The sequences on which an export is compared with its `run`."""
+
     run: Options
     sequences: list[TokenSequence]
     is_held_out: bool
@@ -56,7 +58,7 @@ class Check:
 
 
 def prepare_check(run: Options, source: ModelSource, options: ExportOptions) -> Check | None:
-    """What to evaluate, if anything. The data is read now, so that a missing file stops nothing halfway."""
+    """Return what to evaluate, if anything. The data is read now, so that a missing file stops nothing halfway."""
     if not (options.check or (options.check is None and options.format == "compressed-tensors")):
         if given := sorted({"check_samples", "nproc"} & options.model_fields_set):
             raise UserError(f"--{given[0]} would have no effect without --check. Remove one or add the other.")

@@ -23,6 +23,8 @@ _RANGE_SHARES = (1.0, 0.95, 0.9)
 
 
 class CompressedWriter(ModelWriter):
+    """A `ModelWriter` that quantizes the linear layers to `scheme`: int4, int8 or fp8."""
+
     def __init__(self, source: ModelSource, folder: Path, scheme: str) -> None:
         super().__init__(source, folder)
         self._scheme = scheme
@@ -96,7 +98,10 @@ class CompressedWriter(ModelWriter):
         return super().config(dtype, changes) | {"quantization_config": quantization}
 
     def _ignored_modules(self) -> set[str]:
-        """Under both their stored and their Transformers names, since servers use the one or the other."""
+        """Return the modules left in floating point, under both their stored and their Transformers names.
+
+        Servers use the one or the other.
+        """
         checkpoint = self.checkpoint
         keys = {name for name in checkpoint.matrices if name not in self._compressed}
         keys |= {key for key, tensor in checkpoint.unused.items() if len(tensor.shape) == 2}
@@ -114,7 +119,7 @@ class CompressedWriter(ModelWriter):
 def _quantize(
     values: Tensor, scheme: str, group: int, dtype: torch.dtype, random: np.random.Generator
 ) -> tuple[Tensor, Tensor]:
-    """The stored form of some rows, and their scales in `dtype`."""
+    """Return `[rows, columns]` values as stored codes, and their `[rows, groups]` scales in `dtype`."""
     groups = values.view(len(values), -1, group)
     lowest, highest = {"int4": (-8, 7), "int8": (-127, 127), "fp8": (-448, 448)}[scheme]
     largest, smallest = groups.amax(-1, keepdim=True), groups.amin(-1, keepdim=True)

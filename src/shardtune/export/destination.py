@@ -16,6 +16,7 @@ _LOCK = ".lock"
 
 
 def require_free(path: Path, may_be_empty_folder: bool = True) -> None:
+    """Raise `UserError` if something is at `path`, other than an empty folder where that is allowed."""
     if may_be_empty_folder and path.is_dir() and all(entry.name == _DRAFT for entry in path.iterdir()):
         return
     if os.path.lexists(path):
@@ -24,7 +25,7 @@ def require_free(path: Path, may_be_empty_folder: bool = True) -> None:
 
 @contextmanager
 def drafting(target: Path, is_folder: bool) -> Iterator[Path]:
-    """A folder to write in. It becomes `target`, or its files move to `target`'s side if that is a file."""
+    """Yield a folder to write in, and publish it as `target`. If that is a file, the folder's files go beside it."""
     with scratch_folder(target) as files:
         yield files
 
@@ -40,7 +41,7 @@ def drafting(target: Path, is_folder: bool) -> Iterator[Path]:
 
 @contextmanager
 def scratch_folder(target: Path, option: str = "--to") -> Iterator[Path]:
-    """An empty folder on `target`'s disk. If this process is killed, the next export to that place removes it."""
+    """Yield an empty folder on `target`'s disk. If this process is killed, the next export there removes it."""
     # An empty folder may be a mount point, which nothing can be renamed onto.
     draft = target / _DRAFT if target.is_dir() else target.with_name(f"{_DRAFT}-{target.name}")
     files = draft / "files"
@@ -69,7 +70,10 @@ def scratch_folder(target: Path, option: str = "--to") -> Iterator[Path]:
 
 
 def _remove_abandoned(parent: Path) -> None:
-    """An export makes `files` only while it holds the lock, so one that is starting is left alone."""
+    """Remove the drafts that killed exports left in `parent`.
+
+    An export makes `files` only while it holds the lock, so one that is starting is left alone.
+    """
     for files in parent.glob(f"{_DRAFT}-*/files"):
         with suppress(OSError), FileLock(files.with_name(_LOCK), blocking=False):
             shutil.rmtree(files.parent)

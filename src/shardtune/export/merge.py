@@ -45,7 +45,10 @@ class _Edit:
 
 
 class TrainedModel:
-    """`adapter` has PEFT's keys, and `whole` replaces tensors of the base by name. Both may be empty."""
+    """The base with a run's training folded in, read a piece at a time. `names` are the tensors to store.
+
+    `adapter` has PEFT's keys, and `whole` replaces tensors of the base by name. Both may be empty.
+    """
 
     def __init__(
         self, source: ModelSource, tuning: Tuning, adapter: Mapping[str, Tensor], whole: Mapping[str, Tensor]
@@ -73,6 +76,7 @@ class TrainedModel:
 
     @property
     def config_changes(self) -> dict[str, Any]:
+        """The fields of `config.json` that training changed."""
         is_untied = any(self.checkpoint.tied[name] != name for name in self.names)
         changes: dict[str, Any] = {"tie_word_embeddings": False} if is_untied else {}
         return changes | ({"vocab_size": self.vocab_size} if self._tuning.vocab_size else {})
@@ -87,11 +91,12 @@ class TrainedModel:
         return (self.vocab_size, *shape[1:]) if self._tuning.vocab_size and self._is_vocabulary(name) else shape
 
     def pieces(self, name: str) -> Iterator[Tensor]:
-        """The tensor's elements in order. Pieces of a matrix that is not transposed are runs of its rows."""
+        """Yield the tensor's elements in order. Pieces of a matrix that is not transposed are runs of its rows."""
         edit, shape, matrix = self._edits[name], self.shape(name), self.checkpoint.matrices.get(name)
         given = {name: self._whole[edit.whole]} if edit.whole else {}
-        grows = int(self._is_vocabulary(name))
-        if given and given[name].shape[grows:] != shape[grows:]:
+        # Added tokens may give the embedding and the head more rows.
+        fixed_axes = slice(1, None) if self._is_vocabulary(name) else slice(None)
+        if given and given[name].shape[fixed_axes] != shape[fixed_axes]:
             raise self._misfit(f"{edit.whole} has shape {list(given[name].shape)}")
         if not shape:
             yield given[name] if given else self.checkpoint.tensor(name)
@@ -114,15 +119,20 @@ class TrainedModel:
         return name.rpartition(".")[0] in (self._embedding, self._head)
 
     def _is_trained_apart(self, name: str) -> bool:
-        """As in PEFT, training one of two tied modules unties them, unless the tuning keeps them together."""
+        """Return whether this tensor was trained apart from those tied to it.
+
+        As in PEFT, training one of two tied modules unties them, unless the tuning keeps them together.
+        """
         tuning = self._tuning
         return tuning.trains_whole(name.rpartition(".")[0]) and not (tuning.full or tuning.ensure_weight_tying)
 
     def _path(self, name: str) -> str:
-        """What the tuning calls the adapter of this tensor."""
+        """Return what the tuning calls the adapter of this tensor."""
         return name if name in self._tuning.target_parameters else name.removesuffix(".weight")
 
     def _edit(self, name: str, twins: list[str]) -> _Edit:
+        """Return what changes the tensor `name`. What replaces one of its tied `twins` replaces it too."""
+
         def key(attribute: str, name: str = name) -> str | None:
             key = peft_key(f"{self._path(name)}.{attribute}", self._tuning.target_parameters)
             return key if key in self._adapter else None
@@ -138,7 +148,9 @@ class TrainedModel:
         if not (edit.lora_a or edit.lora_b):
             return None
         experts, rank = max(matrix.experts if matrix else 0, 1), self._tuning.rank(self._path(name))
-        rows, columns = self.shape(name)[-2:][:: -1 if matrix and matrix.transposed else 1]
+        rows, columns = self.shape(name)[-2:]
+        if matrix and matrix.transposed:
+            rows, columns = columns, rows
         holder = self.checkpoint.skeleton.get_submodule(name.rpartition(".")[0])
         # PEFT's `B @ A` is [inputs, outputs] for an embedding, and for some families' experts.
         is_swapped = self._path(name) == self._embedding or (
@@ -156,7 +168,10 @@ class TrainedModel:
         return UserError(f"the adapter does not fit {self.source.name}: {reason}.")
 
     def _edited(self, name: str, values: Tensor, start: int) -> Tensor:
-        """For a matrix, `values` are rows of one expert in the [outputs, inputs] orientation."""
+        """Return the rows from `start` with trained tokens, LoRA's update and DoRA's magnitude applied.
+
+        For a matrix, `values` are rows of one expert in the [outputs, inputs] orientation.
+        """
         edit, stop = self._edits[name], start + len(values)
         if edit.token_rows:
             path, _ = split_key(edit.token_rows)
@@ -170,9 +185,8 @@ class TrainedModel:
             up, scale = up[expert, first : first + len(values)], self._tuning.scale(self._path(name))
             values = values.float().addmm(up.float(), down[expert].float(), alpha=scale)
         if edit.magnitude:
-            values *= self._adapter[edit.magnitude][start:stop, None] / values.norm(dim=1, keepdim=True).clamp(
-                min=1e-30
-            )
+            norms = values.norm(dim=1, keepdim=True).clamp(min=1e-30)
+            values *= self._adapter[edit.magnitude][start:stop, None] / norms
         return values
 
 

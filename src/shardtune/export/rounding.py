@@ -18,12 +18,12 @@ class TooLargeError(UserError):
 
 
 def seeded(name: str) -> np.random.Generator:
-    """A tensor's name is the seed of its rounding, so an export repeats."""
+    """Return the random generator for a tensor's rounding. Its name is the seed, so an export repeats."""
     return np.random.default_rng(zlib.crc32(name.encode()))
 
 
 def rounded(pieces: Iterable[Tensor], dtype: torch.dtype, name: str) -> Iterator[Tensor]:
-    """A tensor's pieces in `dtype`. Each value goes to one of its two neighbours, and is right on average."""
+    """Yield a tensor's pieces in `dtype`. Each value goes to one of its two neighbours, and is right on average."""
     random = seeded(name)
     for piece in pieces:
         if piece.dtype == dtype or dtype not in (torch.bfloat16, torch.float16):
@@ -43,10 +43,10 @@ def rounded(pieces: Iterable[Tensor], dtype: torch.dtype, name: str) -> Iterator
 
 
 def rounded_codes(groups: Tensor, dtype: torch.dtype, random: np.random.Generator) -> Tensor:
-    """Scaled weights, with a group along the last axis, as the codes of a quantized format.
+    """Return scaled weights, with a group along the last axis, as the codes of a quantized format.
 
-    The nearest code has half the squared error, and loses the update only where the base had these very levels.
-    Only such a group is rounded stochastically: one where that adds no more than the usual error.
+    The nearest code has half the squared error, and loses the update only where the base had these very levels. Only
+    such a group is rounded stochastically: one where that adds no more than the usual error.
     """
     nearest, other, chance = _neighbours(groups, dtype)
     squared_steps = (other.float() - nearest.float()).square_()
@@ -55,7 +55,7 @@ def rounded_codes(groups: Tensor, dtype: torch.dtype, random: np.random.Generato
 
 
 def _neighbours(exact: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-    """The nearest value of `dtype`, the one on the other side, and the share of the way to that one."""
+    """Return the nearest value of `dtype`, the one on the other side, and the share of the way to that one."""
     if dtype.is_floating_point:
         nearest, bits = exact.to(dtype), torch.int16 if dtype.itemsize == 2 else torch.int8
         # The bits of a float count its steps away from zero.
@@ -68,4 +68,5 @@ def _neighbours(exact: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tens
 
 
 def _draw(chance: Tensor, random: np.random.Generator) -> Tensor:
+    """Return a mask in which each element is true with its `chance`."""
     return torch.from_numpy(random.random(chance.numel(), np.float32)).view(chance.shape) < chance

@@ -17,6 +17,8 @@ _HEADER_BYTES = 2**16
 
 
 class _Shard:
+    """One safetensors file that is being written."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
@@ -66,7 +68,7 @@ class SafetensorsStream:
         self.add_pieces(key, tensor.shape, tensor.dtype, [tensor])
 
     def add_pieces(self, key: str, shape: Sequence[int], dtype: torch.dtype, pieces: Iterable[Tensor]) -> None:
-        """`pieces` hold the tensor's elements in order."""
+        """Write a tensor whose elements `pieces` hold in order, starting a new shard if this one is full."""
         shard = self._shards[-1] if self._shards else None
         if (
             shard is None
@@ -80,6 +82,7 @@ class SafetensorsStream:
         shard.add(key, shape, dtype, pieces)
 
     def close(self) -> None:
+        """Finish the last shard, give all their final names, and write the index if there are several."""
         self._shards[-1].close()
         if len(self._shards) == 1:
             self._shards[0].path.replace(self._folder / "model.safetensors")

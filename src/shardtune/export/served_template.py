@@ -8,7 +8,7 @@ from shardtune.data.chat.prompts import Prompts
 from shardtune.data.chat.template import ASKED, PROBE, REPLY, USER, probe_calls
 from shardtune.data.rows.messages import to_json
 
-# Each step rewrites `messages` as `Dialect` does, in Jinja that llama.cpp runs too.
+# Each step rewrites `messages` as `ChatRewriter` does, in Jinja that llama.cpp runs too.
 _DEFAULT_SYSTEM = """\
 {%- if messages[0]['role'] != 'system' %}
     {%- set messages = [{'role': 'system', 'content': PROMPT}] + messages %}
@@ -70,7 +70,10 @@ _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r"})
 
 
 def with_served_template(prompts: Prompts) -> PreTrainedTokenizerBase:
-    """The run's tokenizer. Its template gains the run's system prompt, and a place for what it could not show."""
+    """Return the run's tokenizer.
+
+    Its template gains the run's system prompt, and a place for what it could not show.
+    """
     served = copy(prompts.tokenizer)
     templates, preamble = served.chat_template, "".join(_steps(prompts))
     if isinstance(templates, dict):
@@ -81,6 +84,7 @@ def with_served_template(prompts: Prompts) -> PreTrainedTokenizerBase:
 
 
 def _steps(prompts: Prompts) -> list[str]:
+    """Return the Jinja steps to put before the template: one for each rewriting that training did."""
     steps = [_filled(_DEFAULT_SYSTEM, PROMPT=prompts.system_prompt)] if prompts.system_prompt else []
     if prompts.used_tools:
         tools = [{"type": "function", "function": {"name": "f"}}]
@@ -100,11 +104,12 @@ def _steps(prompts: Prompts) -> list[str]:
 
 
 def _as_user_turns(condition: str, separator: str, before: str = "", after: str = "") -> str:
+    """Return a step that makes the turns that meet `condition` the user's, and joins them to their neighbours."""
     return _filled(_AS_USER_TURNS.replace("CONDITION", condition), BEFORE=before, AFTER=after, SEPARATOR=separator)
 
 
 def _filled(step: str, **texts: str) -> str:
-    """The step with a Jinja string in place of each name."""
+    """Return the step with a Jinja string in place of each name."""
     for name, text in texts.items():
         step = step.replace(name, f'"{text.translate(_ESCAPES)}"')
     return step

@@ -11,7 +11,7 @@ _LINE_SECONDS = 10
 
 
 def tracked(model: TrainedModel) -> Iterator[str]:
-    """The model's tensor names, with a line of progress now and then."""
+    """Yield the model's tensor names, and print a line of progress now and then."""
     sizes = {name: math.prod(model.shape(name)) for name in model.names}
     done, last_line = 0, time.monotonic()
     for name, size in sizes.items():

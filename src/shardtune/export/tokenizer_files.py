@@ -15,6 +15,7 @@ VOCABULARY_FILES = ("*.model", "vocab.json", "vocab.txt", "merges.txt")
 
 
 def save_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path, source: ModelSource) -> None:
+    """Write the tokenizer to `folder`, with the extra files and fields that older and other readers need."""
     if not tokenizer.save_pretrained(folder):
         return
     for origin in filter(Path.is_dir, (Path(tokenizer.name_or_path or folder), source.files.folder)):

@@ -63,7 +63,8 @@ def route_save_pretrained(model: PreTrainedModel, save: Callable[[PreTrainedMode
     """Make `model.save_pretrained` call `save`. Transformers' own would write this rank's shards, under our names."""
 
     def save_pretrained(save_directory: str | Path, safe_serialization: bool = True, **others: Any) -> None:
-        if refused := [*others, *["safe_serialization"] * (not safe_serialization)]:
+        refused = list(others) if safe_serialization else [*others, "safe_serialization"]
+        if refused:
             raise UserError(f"save_pretrained takes no {refused[0]} here. Call shardtune.save(model, folder).")
         save(model, save_directory)
 
@@ -71,7 +72,7 @@ def route_save_pretrained(model: PreTrainedModel, save: Callable[[PreTrainedMode
 
 
 def save_prepared(prepared: Prepared, folder: Path, stop_token_ids: Sequence[int] = ()) -> None:
-    """Write into a new or empty folder."""
+    """Write a run's adapter or model, and its tokenizer, into a new or empty folder. Collective."""
     tensors = _saved_tensors(prepared)
     if prepared.ranks.is_first:
         folder.mkdir(parents=True, exist_ok=True)
@@ -95,6 +96,7 @@ def _failing_together(prepared: Prepared, gathers: Iterable[object] = ()) -> Ite
 
 
 def _require_replaceable(prepared: Prepared, folder: Path) -> None:
+    """Raise `UserError` unless `folder` is new, or holds no model but an earlier save of the same kind."""
     if not folder.exists():
         return
     other_kind = _ADAPTER_FILES if prepared.tuning.full else _MODEL_FILES
@@ -123,7 +125,10 @@ def _matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
 
 
 def _saved_tensors(prepared: Prepared) -> Iterator[tuple[str, Tensor]]:
-    """Each is gathered when it is asked for, so every rank must ask for all."""
+    """Yield the whole tensors to save, by name.
+
+    Each is gathered when it is asked for, so every rank must ask for all.
+    """
     reshard(prepared.root)
     return chain(_trained_tensors(prepared), () if prepared.tuning.full else _frozen_tensors(prepared))
 
@@ -148,7 +153,7 @@ def _trained_tensors(prepared: Prepared) -> Iterator[tuple[str, Tensor]]:
 
 
 def _frozen_tensors(prepared: Prepared) -> Iterator[tuple[str, Tensor]]:
-    """What PEFT needs in an adapter although it is not trained, under PEFT's names."""
+    """Yield what PEFT needs in an adapter although it is not trained, under PEFT's names."""
     model, tuning, device = prepared.model, prepared.tuning, prepared.ranks.device
     stored = prepared.source.open().skeleton.state_dict()
     for name, buffer in model.named_buffers():
@@ -163,8 +168,13 @@ def _frozen_tensors(prepared: Prepared) -> Iterator[tuple[str, Tensor]]:
         else:
             is_needed = tuning.vocabulary_from is not None
         if is_needed:
-            wrappers = ".token_adapter" * (module.token_rows is not None)
-            holder = path + wrappers + ".base_layer" * bool(wrappers or path in tuning.target_modules)
+            # PEFT's wrappers around the module are part of its name.
+            if module.token_rows is not None:
+                holder = f"{path}.token_adapter.base_layer"
+            elif path in tuning.target_modules:
+                holder = f"{path}.base_layer"
+            else:
+                holder = path
             for index, slab in enumerate(module.slabs):
                 yield f"{holder}.slabs.{index}.weight", gathered(next(slab.parameters()), device)
             if getattr(module, "bias", None) is not None:

@@ -21,12 +21,16 @@ PIECE_ELEMENTS = 2**22
 
 
 def row_ranges(rows: int, row_elements: int, first: int = 0) -> list[tuple[int, int]]:
+    """Cut `rows` rows, counted from `first`, into `(start, stop)` ranges of about `PIECE_ELEMENTS` elements."""
     step = max(PIECE_ELEMENTS // max(row_elements, 1), 1)
     return [(first + start, first + min(start + step, rows)) for start in range(0, rows, step)]
 
 
 class ModelWriter:
-    """Takes tensors under the skeleton's names. Servers expect the published keys, such as one for each expert."""
+    """Writes a Transformers folder.
+
+    Takes tensors under the skeleton's names. Servers expect the published keys, such as one for each expert.
+    """
 
     def __init__(self, source: ModelSource, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -37,12 +41,12 @@ class ModelWriter:
         self._waiting: dict[str, Tensor] = {}
 
     def add(self, name: str, shape: Sequence[int], dtype: torch.dtype, pieces: Iterable[Tensor]) -> None:
-        """`pieces` hold the tensor's elements in order."""
+        """Write the tensor `name`, whose elements `pieces` hold in order, under the base's own keys."""
         origin = self.checkpoint.origins.get(name)
         if origin and origin.converted_with:
-            self._waiting[name] = torch.cat([piece.flatten() for piece in rounded(pieces, dtype, name)]).view(
-                tuple(shape)
-            )
+            # Transformers undoes such a conversion on whole tensors, once all that it made are there.
+            flat = torch.cat([piece.flatten() for piece in rounded(pieces, dtype, name)])
+            self._waiting[name] = flat.view(tuple(shape))
             if self._waiting.keys() >= set(origin.converted_with):
                 from transformers.core_model_loading import revert_weight_conversion
 
@@ -55,6 +59,7 @@ class ModelWriter:
             self.add_stored(name, key, part_shape, dtype, elements.take(math.prod(part_shape)))
 
     def stored_parts(self, name: str, shape: Sequence[int]) -> list[tuple[str, Sequence[int]]]:
+        """Return the key and shape of each stored tensor that makes up `name`, such as one for each expert."""
         origin = self.checkpoint.origins.get(name)
         if origin is None:
             return [(name, shape)]
@@ -85,6 +90,7 @@ class ModelWriter:
         write_generation_config(self._source, self.folder, stop_token_ids)
 
     def config(self, dtype: torch.dtype, changes: dict[str, Any]) -> dict[str, Any]:
+        """Return the base's `config.json` with this `dtype` and these `changes`."""
         config = deepcopy(self._source.plain_config)
         text = config.get("text_config") or config
         text |= changes
@@ -105,6 +111,7 @@ class Elements:
         self._rest = torch.empty(0)
 
     def take(self, count: int) -> Iterator[Tensor]:
+        """Yield the next `count` elements, as flat pieces."""
         while count:
             if not len(self._rest):
                 self._rest = next(self._pieces).flatten()
@@ -136,7 +143,7 @@ def save_full_model(
 
 
 def generation_config(source: ModelSource, stop_token_ids: Iterable[int] = ()) -> dict[str, Any]:
-    """The base's settings for generation, stopping also at the tokens that end a trained turn."""
+    """Return the base's settings for generation, stopping also at the tokens that end a trained turn."""
     text_config = source.config.get_text_config()
     special = {key: getattr(text_config, key, None) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
     config = special | (source.files.read_json("generation_config.json") or {})

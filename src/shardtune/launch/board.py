@@ -13,13 +13,15 @@ SLOT_BYTES = 4096
 
 
 class Board(Protocol):
+    """A slot for each rank's latest report, which all ranks can read."""
+
     def exchange(self, report: bytes) -> list[bytes]:
         """Post this rank's report, and return every rank's latest, or blanks for one that has posted none."""
         ...
 
 
 class FileBoard:
-    """For ranks that shardtune started on one node. Their store is a file that would grow with every report."""
+    """A board in a file, for ranks that shardtune started on one node. Their store would grow with every report."""
 
     def __init__(self, folder: Path, name: str, task: Task) -> None:
         self._path, self._task = folder / BOARD_FILES.replace("*", name), task
@@ -32,7 +34,7 @@ class FileBoard:
 
 
 class StoreBoard:
-    """For ranks that meet over TCP. An exchange blocks while the process that keeps the store is frozen."""
+    """A board in the TCP store. An exchange blocks while the process that keeps the store is frozen."""
 
     def __init__(self, store: dist.Store, name: str, task: Task) -> None:
         # A connection serves one thread at a time, and the main thread may be waiting on the original.

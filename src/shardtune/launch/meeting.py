@@ -64,6 +64,7 @@ def _stop_own_loop_watch() -> None:
 
 
 def _meet(stall_timeout: float, own_loop: bool) -> Watch:
+    """Wait for every rank to arrive, and return a watch over them."""
     _stop_own_loop_watch()
     task = own_task()
     device = claim_device(task)
@@ -88,6 +89,7 @@ def _open_board(task: Task) -> Board:
 
 
 def _join(stall_timeout: float) -> Ranks:
+    """Start the process group, and check that the ranks have the same kind of device and can reach each other."""
     ranks = join_ranks()
     kinds = ranks.gather(ranks.device.type)
     if len(set(kinds)) > 1:

@@ -24,7 +24,7 @@ AT_ONCE = f"stopped at once by a second Ctrl-C. {RESUMES}"
 
 
 def signals_to_stop() -> list[int]:
-    """The signals that save the run and end it. Under `nohup`, which ignores SIGHUP, that is not one."""
+    """Return the signals that save the run and end it. Under `nohup`, which ignores SIGHUP, that is not one."""
     is_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     return [number for number in STOP_SIGNALS if not (is_nohup and number == signal.SIGHUP)]
 
@@ -46,6 +46,7 @@ class StopRequests:
         self._first_at = 0.0
 
     def add(self, number: int) -> None:
+        """Note that the signal of this number has arrived."""
         if not self.first:
             self.first, self._first_at = number, time.monotonic()
         elif number == signal.SIGINT and time.monotonic() - self._first_at > ECHO_SECONDS:
@@ -101,6 +102,7 @@ class Signals:
         abort(error)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
+        """Interrupt the main thread if `end_run` asked for that. Other signals are left to the listening thread."""
         if self._interrupt:
             self._interrupt = False
             raise KeyboardInterrupt

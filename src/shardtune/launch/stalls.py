@@ -32,6 +32,8 @@ class Report:
 
 
 class Stall(NamedTuple):
+    """A stall, as it is told to the user."""
+
     message: str
     # The ranks that the others wait for, if that can be told, and those of them that no longer report.
     culprits: list[int]
@@ -102,6 +104,6 @@ class StallClock:
 
 
 def name_ranks(ranks: list[int]) -> str:
-    """As in `rank 3` or `ranks 0, 1, 2`."""
+    """Return the ranks in words, as in `rank 3` or `ranks 0, 1, 2`."""
     more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{more}"

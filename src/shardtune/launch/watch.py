@@ -27,7 +27,10 @@ from shardtune.parallel.restart import Note, restart
 
 
 class Watch:
-    """With `own_loop`, the process is the user's between collectives, so it ends only while it waits in one."""
+    """Watches the ranks from this one, and ends the run if they stall for `timeout` seconds.
+
+    With `own_loop`, the process is the user's between collectives, so it is ended only while it waits in one.
+    """
 
     def __init__(self, board: Board, task: Task, device: torch.device, timeout: float, own_loop: bool = False) -> None:
         self._board, self._task, self._timeout, self._own_loop = board, task, timeout, own_loop
@@ -60,7 +63,7 @@ class Watch:
             thread.join(2 * self._period)
 
     def hurry(self, signal: int) -> None:
-        """The run has been asked to stop, so every rank gives a frozen one only the signal's grace."""
+        """Make every rank wait for a frozen one only for a signal's grace, since the run has been asked to stop."""
         self._own.signal = signal
 
     def restart_ranks(self, note: Note) -> NoReturn:
@@ -71,6 +74,7 @@ class Watch:
             time.sleep(3600)
 
     def _exchange(self) -> None:
+        """Post this rank's report and read the others', once a period. The body of the first thread."""
         own = self._own
         # The store is gone if its rank has ended. The judge then hears no more, and knows what to do.
         with contextlib.suppress(dist.DistError, OSError):
@@ -91,6 +95,7 @@ class Watch:
         self._reports = reports
 
     def _judge(self) -> None:
+        """Look for a stall in the reports, once a period, and act on it. The body of the second thread."""
         clock = StallClock(self._task.rank, self._task.world_size, self._timeout)
         overdue_seconds = 0.0
         # Time is counted in turns of this loop, so a job that is suspended as a whole has not stalled when it resumes.
@@ -119,7 +124,7 @@ class Watch:
             restart(notes[0] if notes else self._own.restart or {})
 
     def _speaks_for(self, stall: Stall) -> bool:
-        """Whether this is the first rank that is not at fault. In an own loop, any rank that waits speaks."""
+        """Return whether this is the first rank that is not at fault. In an own loop, any rank that waits speaks."""
         healthy = (rank for rank in range(self._task.world_size) if rank not in stall.culprits)
         return self._own_loop or self._task.rank == next(healthy, 0)
 
@@ -146,6 +151,7 @@ class Watch:
         return outcome[0]
 
     def _end(self, verdict: str) -> NoReturn:
+        """End this process with the message `verdict`."""
         self._stall = self._stall or Stall(verdict, [], [])
         error = RunError(verdict)
         if signal := max((report.signal for report in self._reports.values()), default=0):
@@ -155,7 +161,7 @@ class Watch:
         abort(error, self.before_exit)
 
     def _kill_silent_neighbours(self, silent: list[int]) -> None:
-        """A frozen rank on this node would keep its GPU. shardtune's own launcher sees to that, but srun does not."""
+        """Kill the frozen ranks on this node, which would keep their GPUs. Our launcher does so, but srun does not."""
         for rank in self._reports.keys() & set(silent) - {self._task.rank}:
             host, pid, started = self._reports[rank].process
             with contextlib.suppress(psutil.Error):

@@ -20,7 +20,7 @@ _ABORT_SECONDS = 15
 
 
 def run_rank(folder: Path, launcher: int, call: Callable[[], Any], handlers: dict[int, Any]) -> NoReturn:
-    """Leave `result-RANK` in the folder, or `failure` if this rank is the first to fail."""
+    """Run `call` as one rank, and exit. Leave `result-RANK` in the folder, or `failure` if it is the first to fail."""
     from torch.multiprocessing import _prctl_pr_set_pdeathsig  # type: ignore[attr-defined]
 
     _prctl_pr_set_pdeathsig(signal.SIGKILL)

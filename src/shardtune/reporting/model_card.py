@@ -23,6 +23,7 @@ PLACES = {name for names in LOCATIONS.values() for name in names} | {"reference"
 
 
 def model_card(options: Options, records: list[Record], saved_step: int, trainable: int) -> str:
+    """Return the Markdown of the card for the weights of `saved_step`, which has `trainable` trained parameters."""
     is_lora = options.tune == "lora"
     header = {"library_name": "peft" if is_lora else "transformers", "pipeline_tag": "text-generation"}
     if not Path(options.model).is_absolute():
@@ -72,7 +73,7 @@ Trained with shardtune {VERSION}.{quantized}
 
 
 def _usage(options: Options) -> str:
-    """Code that prompts the model as it was trained: on the quantized base, with its template and system prompt."""
+    """Return code that prompts the model as it was trained: on the quantized base, with its system prompt."""
     is_quantized = options.quantization != "none"
     if options.tune == "full":
         loader, imports = "AutoModelForCausalLM", "from transformers import AutoModelForCausalLM, AutoTokenizer"
@@ -103,5 +104,6 @@ def _without_folders(value: Any) -> Any:
 
 
 def _fenced(text: str, language: str) -> str:
+    """Return the text as a Markdown code block that nothing in it can close."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}{language}\n{printable(text)}{fence}"

@@ -18,6 +18,7 @@ SMOOTH_POINTS = 50
 
 
 def plot_history(records: list[Record], path: Path) -> None:
+    """Draw the records' curves, a panel for each kind that they hold, as a PNG file."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
@@ -46,5 +47,6 @@ def plot_history(records: list[Record], path: Path) -> None:
 
 
 def _curve(records: list[Record], key: str) -> np.ndarray:
+    """Return the finite values of one metric as `[points, 2]`: the step and the value."""
     points = [(record["step"], record[key]) for record in records if math.isfinite(record.get(key, math.nan))]
     return np.array(points).reshape(-1, 2)

@@ -17,6 +17,8 @@ LINE_SECONDS = 1
 
 
 class ProgressDisplay:
+    """Shows the step, loss, speed, memory and time left on standard error."""
+
     def __init__(self, done: int, total: int) -> None:
         self._total = total
         self._recent: deque[Record] = deque(maxlen=WINDOW)
@@ -30,6 +32,7 @@ class ProgressDisplay:
             self._bar.start()
 
     def show(self, record: Record) -> None:
+        """Show a finished step, unless it is an ordinary one and the last was shown a moment ago."""
         self._recent.append(record)
         step, now = record["step"], time.monotonic()
         is_notable = "eval_loss" in record or is_failed(record) or step == self._total

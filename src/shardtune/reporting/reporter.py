@@ -15,6 +15,8 @@ CLOSE_SECONDS, INTERRUPT_SECONDS = 120, 5
 
 
 class Reporter:
+    """Passes each step's metrics on. On any rank but the first it does nothing."""
+
     def __init__(
         self, options: Options, history: History, total: int, run_id: str, callback: Callback, is_first: bool
     ) -> None:
@@ -32,11 +34,15 @@ class Reporter:
                 self._callback(dict(record))
 
     def interrupt(self) -> None:
-        """Called from another thread, before the process is ended or restarted."""
+        """Write out the metrics and close in a hurry.
+
+        Called from another thread, before the process ends or restarts.
+        """
         self._history.flush()
         self.close(INTERRUPT_SECONDS)
 
     def close(self, seconds: float = CLOSE_SECONDS) -> None:
+        """Close the display, and give each tracker up to `seconds` to send what it has."""
         display, trackers = self._display, self._trackers
         self._display, self._trackers = None, []
         if display:

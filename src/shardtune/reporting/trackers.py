@@ -14,6 +14,7 @@ from shardtune.runs.history import Record
 
 
 def check_trackers(options: Options) -> None:
+    """Refuse a tracker whose package is missing, before the run loads anything."""
     for name in TRACKERS.keys() & options.report_to:
         if importlib.util.find_spec(name) is None:
             raise UserError(f"report_to {name} needs a package that is not installed: pip install {name}")
@@ -22,6 +23,8 @@ def check_trackers(options: Options) -> None:
 
 
 class Tracker:
+    """Runs the function `TRACKERS[name]` in a thread, and feeds it the records through a queue."""
+
     def __init__(self, name: str, options: Options, run_id: str, first_step: int) -> None:
         self._queue: queue.SimpleQueue[Record | None] = queue.SimpleQueue()
 
@@ -38,12 +41,13 @@ class Tracker:
         self._queue.put(record)
 
     def close(self, seconds: float) -> None:
+        """End the stream of records, and wait up to `seconds` for the tracker to finish."""
         self._queue.put(None)
         self._thread.join(seconds)
 
 
 def _scalars(record: Record) -> dict[str, float]:
-    """Named as Transformers names them, so that runs of both line up."""
+    """Return a step's metrics under Transformers' names, so that runs of both line up."""
     return {
         key.replace("eval_", "eval/", 1) if key.startswith("eval_") else f"train/{key}": float(value)
         for key, value in record.items()

@@ -26,6 +26,11 @@ from shardtune.runs.history import METRICS, History, as_lines
 
 
 class CheckpointStore:
+    """Writes one run's checkpoints, keeps the newest `limit` and the best, and loads the best again.
+
+    `describe` and `copy` are as in `write_checkpoint`.
+    """
+
     def __init__(
         self,
         folder: Path,
@@ -91,6 +96,7 @@ class CheckpointStore:
         return self._history.step
 
     def _prune(self, newest: int) -> None:
+        """Remove the checkpoints before `newest` that are neither among the last `limit` nor the best."""
         present = list_checkpoints(self._folder)
         trusted = [step for step in present if step in self._trusted]
         best = [step for step in self._history.ranked_steps() if step in trusted][:1]

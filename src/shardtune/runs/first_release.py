@@ -11,13 +11,14 @@ from shardtune.config.options import Options
 from shardtune.config.run_file import FIRST_RELEASE_MEANINGS
 from shardtune.config.stored_runs import carried_by_adapter
 from shardtune.console import notice
-from shardtune.data.prepare import Data, with_stored_tokens
+from shardtune.data.prepare import Data
+from shardtune.data.recovery import with_stored_tokens
 from shardtune.errors import UserError
 from shardtune.runs.identity import Identity, changed_options, is_from_first_release
 
 
 def with_first_defaults(options: Options, saved: Identity | None) -> Options | None:
-    """`options` as 0.1.0 would have read their command, if that began the `saved` run. Otherwise None."""
+    """Return `options` as 0.1.0 would have read their command, if that began the `saved` run. Otherwise None."""
     if not saved or not is_from_first_release(saved):
         return None
     changes: dict[str, Any] = {
@@ -36,12 +37,13 @@ def with_first_defaults(options: Options, saved: Identity | None) -> Options | N
 
 
 def has_tokens_of(saved: Identity, data: Data) -> bool:
+    """Return whether `data` has the training and evaluation tokens of the `saved` run."""
     found = [examples.fingerprint for examples in (data.train, *data.evals.values())]
     return found == [saved["content"]["dataset"], *saved["content"]["eval_dataset"]]
 
 
 def with_first_tokens(prepare: Callable[[], Data], saved: Identity, options: Options) -> Data:
-    """The `saved` run's tokens: from `prepare` if it still gives them, or else from the cache if they are there."""
+    """Return the `saved` run's tokens: from `prepare` if it still gives them, or else from the cache if it can."""
     train, evaluation = saved["content"]["dataset"], saved["content"]["eval_dataset"]
     settled = options.model_copy(update={name: saved["options"][name] for name in ("max_length", "revision")})
     try:

@@ -35,6 +35,7 @@ MODEL_FILES = (
 
 
 def read_ledger(path: Path) -> dict[str, Any]:
+    """Return the folder's record of its run: `identity`, `files`, `resumed_from` and `result`. It may be empty."""
     try:
         return {**json.loads((path / LEDGER).read_bytes())}
     except (FileNotFoundError, NotADirectoryError):
@@ -44,20 +45,20 @@ def read_ledger(path: Path) -> dict[str, Any]:
 
 
 def _free_name(path: Path) -> Path:
-    """`path`, or else the first of `path-2`, `path-3` and so on that does not exist."""
+    """Return `path`, or else the first of `path-2`, `path-3` and so on that does not exist."""
     names = itertools.chain([path], (path.with_name(f"{path.name}-{number}") for number in itertools.count(2)))
     return next(name for name in names if not os.path.lexists(name))
 
 
 def _is_whole(weights: Path) -> bool:
-    """The library checks a file's size against its header."""
+    """Return whether a safetensors file is as long as its header says."""
     with contextlib.suppress(OSError, SafetensorError), safe_open(weights, "numpy"):
         return True
     return False
 
 
 def require_shared(path: Path, ranks: Ranks) -> None:
-    """Find out now, and not at the first checkpoint, if the nodes each have a folder of their own. Collective."""
+    """Raise unless every rank sees the same folder, so that the first checkpoint is not what finds out. Collective."""
     if ranks.local_size == ranks.world_size:
         return
 
@@ -79,6 +80,8 @@ def require_shared(path: Path, ranks: Ranks) -> None:
 
 
 class RunFolder:
+    """A run's `output_dir`. Its `ledger` lists the files that shardtune wrote, and no others are ever removed."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.ledger: dict[str, Any] = {}
@@ -86,7 +89,10 @@ class RunFolder:
         self._created = False
 
     def lock(self) -> None:
-        """The operating system holds the lock, over NFS too, and drops it however the process ends."""
+        """Create the folder if need be, lock it, and read its ledger.
+
+        The operating system holds the lock, over NFS too, and drops it however the process ends.
+        """
         try:
             self._created = not self.path.exists()
             self.path.mkdir(parents=True, exist_ok=True)
@@ -100,6 +106,7 @@ class RunFolder:
         self.ledger = read_ledger(self.path)
 
     def unlock(self) -> None:
+        """Remove leftover drafts and release the lock. A folder that was made for a run that never began goes too."""
         if self._lock.is_locked:
             self._remove_matching(SCRATCH)
             if self._created and not self.ledger:
@@ -115,26 +122,28 @@ class RunFolder:
         return bool(self.ledger.get("result")) and all(_is_whole(self.path / name) for name in weights)
 
     def identity(self) -> Identity | None:
-        """The run in this folder, unless it never finished a step and so has nothing to lose."""
+        """Return the run in this folder, unless it never finished a step and so has nothing to lose."""
         metrics = self.path / METRICS
         has_steps = self.is_finished or list_checkpoints(self.path) or (metrics.exists() and metrics.stat().st_size)
         return self.ledger.get("identity") if has_steps else None
 
     def foreign_results(self) -> list[str]:
-        """Weights and checkpoints that another program left here."""
+        """Return the names of the weights and checkpoints that another program left here."""
         others = [path.name for path in self.path.glob("checkpoint-*[0-9]") if not is_checkpoint(path)]
         return [] if self.ledger else sorted(self._foreign_model_files() + others)
 
     def own_files(self) -> list[Path]:
-        """What replacing the run removes."""
+        """Return the checkpoints and other files that the run wrote, which replacing it removes."""
         # A ledger is only a file, so its names are matched against the folder and never followed.
         listed = [path for path in self.path.iterdir() if path.name in self.ledger.get("files", [])]
         return [*list_checkpoints(self.path).values(), *listed]
 
     def reference_cache(self, identity: Identity) -> Path:
+        """Return the folder for the reference log-probabilities of the run with this identity."""
         return self.path / f"{REFERENCE_CACHE}{json_checksum(identity)[:16]}"
 
     def is_free(self, name: str) -> bool:
+        """Return whether writing `name` would displace nothing of the user's."""
         return name in self.ledger["files"] or not (self.path / name).exists()
 
     def begin(self, identity: Identity, resumed_from: str | None, replace: bool, damaged: list[Path]) -> None:
@@ -182,6 +191,7 @@ class RunFolder:
             self._update(files=self.ledger["files"] + new)
 
     def write(self, name: str, write: Callable[[Path], object]) -> None:
+        """Claim `name`, have `write` fill a draft, and publish that."""
         self.claim(name)
         with replacing(self.path / name) as draft:
             write(draft)
@@ -198,6 +208,7 @@ class RunFolder:
             publish(draft, self.path)
 
     def finish(self, last_step: Record) -> None:
+        """Record that the run has ended with these metrics."""
         self._update(result=last_step)
         # An identity only samples a model's tensors, so a later run must not trust these.
         self._remove_matching(REFERENCE_CACHE)

@@ -17,7 +17,7 @@ Record = dict[str, Any]
 
 
 def read_records(checkpoint: Path, manifest: dict[str, Any]) -> list[Record]:
-    """The steps up to a checkpoint: from its own copy or, if that is damaged, from another that starts the same."""
+    """Return the steps up to a checkpoint: from its own copy or, if that is damaged, from one that starts the same."""
     for folder in (checkpoint, checkpoint.parent, *checkpoint.parent.glob("checkpoint-*")):
         with contextlib.suppress(OSError):
             lines = (folder / METRICS).read_bytes().splitlines(keepends=True)[: manifest["step"]]
@@ -30,16 +30,17 @@ def read_records(checkpoint: Path, manifest: dict[str, Any]) -> list[Record]:
 
 
 def as_lines(records: list[Record]) -> str:
+    """Return the records as the text of `metrics.jsonl`."""
     return "".join(json.dumps(record) + "\n" for record in records)
 
 
 def is_failed(record: Record) -> bool:
-    """Whether the step was not finite for a reason that a lower fp16 loss scale will not cure."""
+    """Return whether the step was not finite for a reason that a lower fp16 loss scale will not cure."""
     return not math.isfinite(record["loss"] + record["grad_norm"]) and not record.get("overflowed")
 
 
 class History:
-    """Every rank keeps one. The first also keeps `metrics.jsonl` equal to it."""
+    """The metrics of every finished step. Every rank keeps one, and the first keeps `metrics.jsonl` equal to it."""
 
     def __init__(self, records: list[Record], folder: Path | None) -> None:
         self.records = records
@@ -49,13 +50,16 @@ class History:
 
     @property
     def step(self) -> int:
+        """The number of finished steps."""
         return len(self.records)
 
     def amend(self, metrics: Record) -> None:
+        """Add metrics, such as an evaluation's, to the last step's record."""
         # A new record, since a checkpoint that is being written may hold the old one.
         self.records[-1] = self.records[-1] | metrics
 
     def rewrite(self) -> None:
+        """Replace `metrics.jsonl` by the records, which drops what a killed run logged after its checkpoint."""
         with self._lock:
             if self._path:
                 records = list(self.records)
@@ -64,6 +68,7 @@ class History:
                 self._written = len(records)
 
     def flush(self) -> None:
+        """Append the records that are not yet in `metrics.jsonl`."""
         with self._lock:
             if self._path:
                 fresh = self.records[self._written :]
@@ -72,7 +77,7 @@ class History:
                 self._written += len(fresh)
 
     def ranked_steps(self) -> list[int]:
-        """The steps with a finite evaluation loss, best first."""
+        """Return the steps with a finite evaluation loss, best first."""
         losses = {record["step"]: record.get("eval_loss", math.nan) for record in self.records}
         return sorted((step for step, loss in losses.items() if math.isfinite(loss)), key=losses.__getitem__)
 
@@ -81,5 +86,5 @@ class History:
         return sum("eval_loss" in record for record in self.records[best:])
 
     def failed_steps(self) -> int:
-        """How many steps in a row have failed, up to the last."""
+        """Return how many steps in a row have failed, up to the last."""
         return next((count for count, record in enumerate(reversed(self.records)) if not is_failed(record)), self.step)

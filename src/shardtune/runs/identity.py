@@ -25,6 +25,7 @@ SAMPLES, SAMPLE_BYTES = 32, 4096
 
 
 def identify(options: Options, data: Data, began: date, from_first_release: bool = False) -> Identity:
+    """Return a run's identity: its defining options, and fingerprints of its model, adapter and tokens."""
     content = {
         "model": _fingerprint(options.model, options.revision),
         "adapter": options.adapter and _fingerprint(options.adapter, None),
@@ -42,18 +43,22 @@ def identify(options: Options, data: Data, began: date, from_first_release: bool
 
 
 def is_from_first_release(identity: Identity) -> bool:
+    """Return whether 0.1.0, which stored no such field, began the run."""
     return identity.get("from_first_release", True)
 
 
 def changed_options(saved: Identity, options: Options) -> bool:
-    """Whether `options` are for another run, whatever their files hold. Those still to be settled match any value."""
+    """Return whether `options` are for another run, whatever their files hold.
+
+    Those still to be settled match any value.
+    """
     open_ones = {name for name in ("max_length", "warmup_steps") if getattr(options, name) is None}
     places = {name for names in LOCATIONS.values() for name in names}
     return bool(_changes(saved, options.model_dump(mode="json", include=DEFINING - open_ones - places)))
 
 
 def differences(saved: Identity, current: Identity) -> list[str]:
-    """Say what has changed."""
+    """Return a sentence for each way in which two runs differ. Moving an input is no difference."""
     changed = _changes(saved, current["options"])
     moved = {kind: [changed.pop(name) for name in names if name in changed] for kind, names in LOCATIONS.items()}
     found = list(changed.values())
@@ -67,7 +72,10 @@ def differences(saved: Identity, current: Identity) -> list[str]:
 
 
 def _changes(saved: Identity, options: dict[str, Any]) -> dict[str, str]:
-    """A sentence for each option that differs. One that the saved run did not know had the value that says so."""
+    """Return a sentence for each option that differs.
+
+    One that the saved run did not know had the value that says so.
+    """
     before = Options().model_dump(mode="json") | FIRST_RELEASE_MEANINGS | saved["options"]
     return {
         name: f"{name} was {before[name]!r:.200} and is now {value!r:.200}"
@@ -77,7 +85,7 @@ def _changes(saved: Identity, options: dict[str, Any]) -> dict[str, str]:
 
 
 def _tensors_fingerprint(location: str | None) -> str | None:
-    """A sample of every tensor in a local folder. A hub repository's commit says as much."""
+    """Return a sample of every tensor in a local folder. A hub repository's commit says as much."""
     if not location or not Path(location).is_dir():
         return None
     paths = [path for pattern in WEIGHT_FILES for path in Path(location).glob(pattern) if path.suffix != ".json"]
@@ -85,7 +93,10 @@ def _tensors_fingerprint(location: str | None) -> str | None:
 
 
 def _fingerprint(location: str, revision: str | None) -> str:
-    """A hub repository is known by its commit. A folder is sampled, since it may hold terabytes."""
+    """Return a string that changes with a model's or an adapter's weights.
+
+    A hub repository is known by its commit. A folder is sampled, since it may hold terabytes.
+    """
     folder = Path(location)
     if not folder.is_dir():
         return f"{location}@{revision}"
@@ -94,6 +105,7 @@ def _fingerprint(location: str, revision: str | None) -> str:
 
 
 def _sample(path: Path) -> str:
+    """Return a checksum of a file's size and of pieces spread evenly over it."""
     size = path.stat().st_size
     pieces = [str(size).encode()]
     with path.open("rb") as file:

@@ -23,10 +23,14 @@ from shardtune.runs.identity import Identity, differences, is_from_first_release
 
 @dataclass
 class Start:
+    """Where a command's run starts: from nothing, from a checkpoint, or not at all."""
+
     is_finished: bool = False
     # Remove the run that is in the folder, once this one has shown that it can train.
     replace: bool = False
+    # The checkpoint that `resume_from_checkpoint` named when this run began.
     resumed_from: str | None = None
+    # The checkpoints to try, newest first, and the first of them that is whole.
     candidates: list[Path] = field(default_factory=list)
     checkpoint: Path | None = None
     manifest: dict[str, Any] = field(default_factory=dict)
@@ -34,7 +38,10 @@ class Start:
     damaged: list[Path] = field(default_factory=list)
 
     def trained_token_rows(self) -> list[int] | None:
-        """The tokens whose rows the checkpoint trains, if it can tell. Another release may have chosen others."""
+        """Return the tokens whose rows the checkpoint trains, if it can tell.
+
+        Another release may have chosen others.
+        """
         if not self.checkpoint or not (self.checkpoint / CONFIG_FILE).is_file():
             return None
         by_module = read_json_object(self.checkpoint / CONFIG_FILE).get("trainable_token_indices") or {}
@@ -42,7 +49,7 @@ class Start:
 
 
 def run_to_continue(options: Options) -> Identity | None:
-    """The identity of the run that this command may continue."""
+    """Return the identity of the run that this command may continue."""
     ledger = read_ledger(Path(options.output_dir))
     saved = ledger.get("identity") or _identity_of(list(list_checkpoints(Path(options.output_dir)).values()))
     if ledger.get("result") and options.overwrite_output_dir:
@@ -53,7 +60,10 @@ def run_to_continue(options: Options) -> Identity | None:
 
 
 def pinned_inputs(options: Options, saved: Identity | None) -> tuple[dict[str, str | None], date]:
-    """The commits and the day that the run began with. A branch may move, and some chat templates print the date."""
+    """Return the commits and the day that the run began with.
+
+    A branch may move, and some chat templates print the date.
+    """
     before = saved["options"] if saved else {}
     revision = before.get("revision") if before.get("model") == options.model else None
     adapter = options.adapter
@@ -65,8 +75,8 @@ def pinned_inputs(options: Options, saved: Identity | None) -> tuple[dict[str, s
 
 
 def choose_start(options: Options, identity: Identity, folder: RunFolder, ranks: Ranks) -> Start:
-    """Collective. Changes nothing on disk."""
-    start = on_first_rank(ranks, lambda: _survey(options, identity, folder))
+    """Decide where this command starts, and verify its checkpoint. Collective. Changes nothing on disk."""
+    start = on_first_rank(ranks, lambda: _decide_start(options, identity, folder))
     for path in start.candidates:
         try:
             manifest = verify_checkpoint(path, ranks)
@@ -88,7 +98,8 @@ def choose_start(options: Options, identity: Identity, folder: RunFolder, ranks:
     return start
 
 
-def _survey(options: Options, identity: Identity, folder: RunFolder) -> Start:
+def _decide_start(options: Options, identity: Identity, folder: RunFolder) -> Start:
+    """Return the start that the folder's content calls for, with checkpoints still to verify, or refuse the command."""
     picked = options.resume_from_checkpoint and os.path.abspath(options.resume_from_checkpoint)  # noqa: PTH100
     own = list(list_checkpoints(folder.path).values())
     saved = folder.identity() or _identity_of(own)
@@ -126,6 +137,7 @@ def _survey(options: Options, identity: Identity, folder: RunFolder) -> Start:
 
 
 def _hint_for(saved: Identity | None, changes: list[str]) -> str:
+    """Return advice for a run of 0.1.0 whose rows are now read differently, and otherwise nothing."""
     if not saved or not is_from_first_release(saved) or not any("content of dataset" in change for change in changes):
         return ""
     return (
@@ -148,6 +160,7 @@ def _refuse_to_replace_inputs(options: Options, folder: Path, replaced: list[Pat
 
 
 def _identity_of(checkpoints: list[Path]) -> Identity | None:
+    """Return the identity in the first of the checkpoints whose manifest is undamaged."""
     for path in checkpoints:
         with contextlib.suppress(DamagedCheckpoint):
             return read_manifest(path)["identity"] if is_checkpoint(path) else None

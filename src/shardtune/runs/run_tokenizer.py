@@ -16,7 +16,10 @@ _SAMPLED_ROWS = 256
 
 
 def run_tokenizer(run_dir: Path, run: Options, revision: str | None) -> PreTrainedTokenizerBase:
-    """A run of 0.1.0 did not save whether its prompts were raw or had tools, so its first rows are read to tell."""
+    """Return the run's tokenizer, with the template that it trained with.
+
+    A run of 0.1.0 did not save whether its prompts were raw or had tools, so its first rows are read to tell.
+    """
     stored = read_settings(run_dir / RUN_FILE)
     if run.text_prompts == "raw" and "text_prompts" not in stored:
         rows = min(_SAMPLED_ROWS, run.max_samples or _SAMPLED_ROWS)

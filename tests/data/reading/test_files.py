@@ -8,7 +8,7 @@ import pyarrow
 import pytest
 
 from shardtune.data.reading import readers
-from shardtune.data.rows.columns import Layout
+from shardtune.data.rows.columns import ColumnMapping
 from shardtune.errors import UserError
 from tests.support.chats import chat, prepare, texts, trained
 from tests.support.models import write_rows
@@ -111,7 +111,7 @@ def test_both_of_arrows_formats(llama, tmp_path):
 
 def test_a_text_over_the_limit_on_a_row_loses_nothing(tmp_path):
     text = ("x" * 999 + "\n") * 20_000
-    rows = [row["text"] for _, row in readers.read_file(write(tmp_path / "a.txt", text), Layout().header_score)]
+    rows = [row["text"] for _, row in readers.read_file(write(tmp_path / "a.txt", text), ColumnMapping().header_score)]
     assert len(rows) == 2 and "".join(rows) == text
 
 
@@ -213,7 +213,7 @@ def test_a_wrapped_list_may_be_larger_than_a_row(tmp_path):
     rows = [{"question": f"{number}?", "answer": "x" * 120} for number in range(130_000)]
     path = write(tmp_path / "a.json", json.dumps({"version": 1.0, "data": rows, "source": {"name": "a"}}))
     assert path.stat().st_size > readers.MAX_ROW_CHARACTERS
-    assert [row for _, row in readers.read_file(path, Layout().header_score)] == rows
+    assert [row for _, row in readers.read_file(path, ColumnMapping().header_score)] == rows
 
 
 def test_values_of_mixed_types_survive_parquet(llama, tmp_path):

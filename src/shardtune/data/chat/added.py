@@ -11,7 +11,10 @@ _PARSED_TAGS = {"<think>", "</think>", "<tool_call>", "</tool_call>"}
 
 
 def hidden_ids(template: ChatTemplate) -> list[int]:
-    """The special tokens for which the template has no use, such as reserved ones. Data may use them as words."""
+    """Return the special tokens for which the template has no use, such as reserved ones.
+
+    Data may use them as words.
+    """
     text = str(template.tokenizer.chat_template)
     special = {
         index: token.content for index, token in template.tokenizer.added_tokens_decoder.items() if token.special

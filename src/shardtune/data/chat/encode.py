@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from shardtune.config.options import Options
-from shardtune.data.chat.rewriting import Dialect
+from shardtune.data.chat.rewriting import ChatRewriter
 from shardtune.data.chat.template import ChatTemplate, Segments
 from shardtune.data.chat.tokenizer import DEFAULT_TEMPLATE, lacks_template, leading_ids
 from shardtune.data.chat.words import make_tokenize
@@ -23,12 +23,14 @@ _TOKENS_AT_A_SEAM = 16
 
 
 class Encoder:
+    """Turns conversations, texts and ready-made tokens into sequences of signed tokens."""
+
     def __init__(self, tokenizer: Any, stop_tokens: list[str], options: Options, now: datetime) -> None:
         self.tokenizer, self.train_separators = tokenizer, options.train_separators
         self.notes: Counter[str] = Counter()
         self.train_on = "last_reply" if options.objective_traits.is_preference else options.train_on
         self.template = ChatTemplate(tokenizer, stop_tokens, now, self.notes)
-        self.dialect = Dialect(self.template)
+        self.rewriter = ChatRewriter(self.template)
         self.leading_ids = leading_ids(tokenizer)
         self._by_default_template = lacks_template(tokenizer)
         self.stop_ids: set[int] = set()
@@ -45,7 +47,8 @@ class Encoder:
             raise
 
     def encode(self, item: Chat | Text | Tokens, limit: int | None) -> Iterable[np.ndarray]:
-        """The item's sequences: several if the template rewrites earlier turns, none if no reply is to be trained.
+        """Return the item's sequences: several if the template rewrites earlier turns, none if no reply is to be
+        trained.
 
         Replies that start beyond `limit` tokens may be left out.
         """
@@ -64,7 +67,7 @@ class Encoder:
     def _encode_chat(self, chat: Chat, is_too_long: Callable[[str], bool]) -> Iterator[np.ndarray]:
         if self._by_default_template:
             self.notes[f"rows use the built-in template {DEFAULT_TEMPLATE!r}, since the model has none"] += 1
-        chat = self.dialect.adapt(chat)
+        chat = self.rewriter.adapt(chat)
         if self.train_on == "all" or (self.train_on == "completion" and not chat.has_completion):
             closing, _, stop = self.template.ending
             self._note_stop(self._short_ids(closing) if not stop else [])
@@ -79,18 +82,19 @@ class Encoder:
         if any(not chat.messages[i].get("content") and "tool_calls" not in chat.messages[i] for i in replies):
             self.notes["rows have an empty reply, which teaches the model to say nothing"] += 1
         for number, segments in enumerate(
-            self.template.sequences(chat, replies, self.dialect.call_ending, is_too_long)
+            self.template.sequences(chat, replies, self.rewriter.call_ending, is_too_long)
         ):
             if number == 1:
                 self.notes["rows became several examples, since the template rewrites earlier turns"] += 1
             yield self._encode_segments(segments)
 
     def _encode_segments(self, segments: Segments) -> np.ndarray:
+        """Return the signed tokens of text that alternates between untrained and trained."""
         tokens: list[int] = []
         before = ""
         for index, text in enumerate(segments):
             if self.train_separators and index and not index % 2:
-                separator = shared_start(text, self.template.ending[1])
+                separator = shared_start(text, self.template.ending.separator)
                 tokens += self._continue(before, separator)
                 before, text = before + separator, text[len(separator) :]
             ids = self._continue(before, text)
@@ -104,13 +108,14 @@ class Encoder:
         return np.array(tokens, np.int32)
 
     def _note_stop(self, ids: list[int]) -> bool:
+        """Remember the last id as one that ends a reply, if it is an added token, and return whether it is."""
         is_token = bool(ids) and ids[-1] in self._added_ids
         if is_token:
             self.stop_ids.add(ids[-1])
         return is_token
 
     def _continue(self, before: str, text: str) -> list[int]:
-        """The tokens of `text` as they come after `before`, whose own tokens must not change.
+        """Return the tokens of `text` as they come after `before`, whose own tokens must not change.
 
         Encoded alone, the text could gain a leading space; encoded together, the two could merge at the seam.
         """
@@ -159,6 +164,7 @@ def _integers(values: list[Any], field: str, length: int) -> np.ndarray:
 
 
 def _encode_tokens(item: Tokens) -> np.ndarray:
+    """Check a row of ready-made tokens, and return them signed by its labels or masks, without padding."""
     ids = _integers(item.input_ids, "input_ids", len(item.input_ids))
     if ids.min() < 0:
         raise BadRow(f"field 'input_ids' holds {ids.min()}, which is not a token id")

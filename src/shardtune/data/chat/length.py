@@ -4,12 +4,13 @@ import numpy as np
 
 
 def has_trained_token(tokens: np.ndarray) -> bool:
+    """Return whether any of these signed tokens is in the loss."""
     # Nothing predicts the first token.
     return len(tokens) > 1 and bool(tokens[-1] >= 0 or tokens[1:].max() >= 0)
 
 
 def split_document(tokens: np.ndarray, limit: int, leading_ids: list[int]) -> list[np.ndarray]:
-    """Consecutive pieces, each starting with the model's BOS if it uses one."""
+    """Cut a document into pieces of at most `limit` tokens, each starting with the model's BOS if it uses one."""
     if len(tokens) <= limit:
         return [tokens]
     leading = ~np.array(leading_ids[: limit - 1], np.int32)
@@ -22,20 +23,24 @@ def split_document(tokens: np.ndarray, limit: int, leading_ids: list[int]) -> li
 
 
 def _share(prompt: int, reply: int, room: int) -> tuple[int, int]:
-    """A side that needs less than half of the room is kept whole. Otherwise both shrink in proportion."""
+    """Return how many tokens of a prompt and of its reply fit into `room`.
+
+    A side that needs less than half of the room is kept whole. Otherwise both shrink in proportion.
+    """
     if 2 * reply >= room:
         reply = min(reply, room - prompt if 2 * prompt < room else int(room * (reply / (prompt + reply))))
     return min(prompt, room - reply), reply
 
 
 def _turns(tokens: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Return each exchange's prompt and reply: a run of untrained tokens, and the trained run after it."""
     trained = tokens >= 0
     turns = np.split(tokens, np.flatnonzero(trained[:-1] & ~trained[1:]) + 1)
     return [(turn[turn < 0], turn[turn >= 0]) for turn in turns]
 
 
 def cut_turns(sequences: list[np.ndarray], limit: int) -> list[np.ndarray]:
-    """LLaMA-Factory's cut: turn by turn, the prompt and the reply share the room that is left.
+    """Cut sequences to `limit` as LLaMA-Factory does: turn by turn, prompt and reply share the room that is left.
 
     The two sequences of a pair are cut alike, so that their prompts stay the same.
     """

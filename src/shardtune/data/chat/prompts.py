@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from shardtune.data.chat.rewriting import Dialect
+from shardtune.data.chat.rewriting import ChatRewriter
 from shardtune.data.chat.template import USER, ChatTemplate
 from shardtune.data.chat.tokenizer import leading_ids
 from shardtune.data.rows.forms import Chat
@@ -14,14 +14,17 @@ from shardtune.data.rows.messages import BadRow, Message
 
 
 class Prompts:
-    """More than the chat template: training also rewrites the turns and tools that the template cannot show."""
+    """Writes a conversation's prompt as training did.
+
+    More than the chat template: training also rewrites the turns and tools that the template cannot show.
+    """
 
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, system_prompt: str | None, now: datetime | None = None
     ) -> None:
         self.tokenizer, self.system_prompt = tokenizer, system_prompt
         self._template = ChatTemplate(tokenizer, [tokenizer.eos_token or ""], now or datetime.now(), Counter())
-        self._dialect = Dialect(self._template)
+        self._rewriter = ChatRewriter(self._template)
 
     @property
     def used_tools(self) -> bool:
@@ -35,18 +38,18 @@ class Prompts:
         return is_added and self.try_text([USER]).startswith(self.tokenizer.bos_token)
 
     def adapted(self, messages: list[Message], tools: list[Any] | None = None) -> Chat:
-        """What the template is given."""
-        return self._dialect.adapt(Chat(messages, tools or [], {}))
+        """Return the conversation as the template is given it, after rewriting."""
+        return self._rewriter.adapt(Chat(messages, tools or [], {}))
 
     def text(self, messages: list[Message], tools: list[Any] | None = None) -> str:
-        """Raises `BadRow` if the template refuses the conversation."""
+        """Return the prompt for the next reply. Raise `BadRow` if the template refuses the conversation."""
         if self.system_prompt and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self.system_prompt}, *messages]
         chat = self.adapted(messages, tools)
         return self._template.render(chat.messages, chat, True)
 
     def try_text(self, messages: list[Message], tools: list[Any] | None = None) -> str:
-        """Empty for a conversation that the template refuses, and that therefore was never trained."""
+        """Return the prompt, or nothing for a conversation that the template refuses and that was never trained."""
         try:
             return self.text(messages, tools)
         except BadRow:

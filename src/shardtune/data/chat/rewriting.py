@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from functools import cached_property
 from itertools import product, takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -24,18 +24,36 @@ TOOL_LIST = (
 )
 
 
-class Dialect:
+class _CallStyle(NamedTuple):
+    """How a template wants a turn with tool calls."""
+
+    # The `content` of such a turn when it has no text: "", None, or `_ABSENT` for no key at all.
+    empty_content: Any
+    # Arguments are JSON text rather than an object.
+    has_text_arguments: bool
+    # A call's id has nine characters, as Mistral's templates demand.
+    has_short_ids: bool
+
+
+class ChatRewriter:
+    """Rewrites the parts of a conversation that a template would drop or refuse, and counts each change in `notes`."""
+
     def __init__(self, template: ChatTemplate) -> None:
         self.template, self.notes = template, template.notes
         self._trials: dict[str, bool] = {}
 
     def _shows(self, trial: str, text: str, messages: list[Message], tools: list[Any] | None = None) -> bool:
+        """Return whether `text` appears when the template renders `messages`.
+
+        The answer is kept under the name `trial`.
+        """
         if trial not in self._trials:
             prompt = messages[-1]["role"] != "assistant"
             self._trials[trial] = text in self.template.try_render(messages, tools, prompt)
         return self._trials[trial]
 
     def adapt(self, chat: Chat) -> Chat:
+        """Return the conversation with its reasoning, tools and system turns in a form that the template shows."""
         messages, tools = chat.messages, chat.tools
         if any("reasoning_content" in message for message in messages):
             messages = self._adapt_reasoning(messages)
@@ -87,6 +105,7 @@ class Dialect:
         return adapted
 
     def _keeps_system(self, messages: list[Message], index: int) -> bool:
+        """Return whether the template shows a system turn in this place of a conversation."""
         if index > 0:
             first = _SYSTEM | {"content": _RESULT}
             turns = [first, USER, REPLY, _SYSTEM, USER]
@@ -97,15 +116,16 @@ class Dialect:
 
     @cached_property
     def _exchange(self) -> list[Message]:
+        """A trial conversation of a question, a tool call and its result."""
         turns = [USER, probe_calls(_FUNCTION), {"role": "tool", "content": _RESULT}]
         return self._adapt_calls(turns) if self._call_style else [USER, REPLY, turns[2]]
 
     @cached_property
-    def _call_style(self) -> tuple[Any, bool, bool] | None:
-        """A call's content when it has none; whether arguments are JSON text; whether ids have nine characters."""
+    def _call_style(self) -> _CallStyle | None:
+        """The first style in which the template shows a call properly, or None if it shows none."""
         for short_ids, as_text, no_content in product((False, True), (False, True), ("", None, _ABSENT)):
-            style = (no_content, as_text, short_ids)
-            shown = self.template.try_render([USER, _spell(probe_calls(_FUNCTION), style, 0)])
+            style = _CallStyle(no_content, as_text, short_ids)
+            shown = self.template.try_render([USER, _in_style(probe_calls(_FUNCTION), style, 0)])
             # A template that expects text prints an object as Python does, in single quotes.
             if _FUNCTION in shown and PROBE in shown and f"{{'key': '{PROBE}'}}" not in shown:
                 return style
@@ -113,8 +133,9 @@ class Dialect:
 
     @cached_property
     def call_ending(self) -> str:
+        """The text to add after a tool call, where the template leaves out what ends it."""
         style = self._call_style
-        return self.template.unwritten_call_ending(lambda call: _spell(call, style, 0)) if style else ""
+        return self.template.unwritten_call_ending(lambda call: _in_style(call, style, 0)) if style else ""
 
     def _adapt_calls(self, messages: list[Message]) -> list[Message]:
         style = self._call_style
@@ -123,7 +144,7 @@ class Dialect:
                 self.notes["rows have tool calls, which the template cannot show: they are written as text"] += 1
             return [_calls_as_text(message) if "tool_calls" in message else message for message in messages]
         if any(len(message.get("tool_calls", ())) > 1 for message in messages):
-            both = [USER, _spell(probe_calls("f", _FUNCTION), style, 0)]
+            both = [USER, _in_style(probe_calls("f", _FUNCTION), style, 0)]
             if not self._shows("parallel calls", _FUNCTION, both):
                 self.notes["rows call several tools at once, which the template cannot: they call them in turn"] += 1
                 messages = _one_call_a_turn(messages)
@@ -134,16 +155,16 @@ class Dialect:
                     self.notes["replies lose the text beside their tool call, for which the template has no place"] += 1
                     reasoning = _reasoning_as_field(message).get("reasoning_content")
                     message = message | {"content": "", "thought": reasoning}
-                message = _spell(message, style, index)
+                message = _in_style(message, style, index)
                 unanswered = [call.get("id") for call in message["tool_calls"]]
-            elif message["role"] == "tool" and style[2]:
+            elif message["role"] == "tool" and style.has_short_ids:
                 oldest = unanswered.pop(0) if unanswered else str(index)
                 message = message | {"tool_call_id": _short_id(message.get("tool_call_id") or oldest)}
             adapted.append(message)
         return adapted
 
-    def _shows_text_beside_call(self, style: tuple[Any, bool, bool]) -> bool:
-        turns = [USER, _spell(probe_calls(_FUNCTION) | {"content": ANSWERED}, style, 0)]
+    def _shows_text_beside_call(self, style: _CallStyle) -> bool:
+        turns = [USER, _in_style(probe_calls(_FUNCTION) | {"content": ANSWERED}, style, 0)]
         return self._shows("text beside call", ANSWERED, turns) and self._shows("call beside text", _FUNCTION, turns)
 
     @cached_property
@@ -155,7 +176,10 @@ class Dialect:
         return all("<tool_response>" in text.partition(ASKED)[2] for text in shown if _RESULT in text)
 
     def _without_doubled_tags(self, messages: list[Message]) -> list[Message]:
-        """Hermes writes the tags into its rows, and all the results of parallel calls into one turn."""
+        """Strip `<tool_response>` tags from results that are about to get them again.
+
+        Hermes writes the tags into its rows, and all the results of parallel calls into one turn.
+        """
         adapted = []
         for message in messages:
             tagged = message["role"] == "tool" and _TAGGED.fullmatch(message["content"])
@@ -181,7 +205,10 @@ class Dialect:
 
 
 def _append(messages: list[Message], message: Message, separator: str) -> None:
-    """A turn that we made the user's joins the user's turn beside it, since many templates insist on alternation."""
+    """Append a turn.
+
+    A turn that we made the user's joins the user's turn beside it, since many templates insist on alternation.
+    """
     last = messages[-1] if messages else {}
     if last.get("role") == message["role"] == "user" and (last.get("merges") or message.get("merges")):
         messages[-1] = {"role": "user", "content": last["content"] + separator + message["content"], "merges": True}
@@ -190,6 +217,7 @@ def _append(messages: list[Message], message: Message, separator: str) -> None:
 
 
 def _reasoning_as_field(message: Message) -> Message:
+    """Return a reply with the text of its think tags moved to `reasoning_content`."""
     reasoning, found, answer = message["content"].partition("</think>")
     if message["role"] != "assistant" or not found or "reasoning_content" in message:
         return message
@@ -212,28 +240,30 @@ def _named_results(messages: list[Message]) -> list[Message]:
 
 
 def _filled_in(tools: list[Any]) -> list[Any]:
+    """Return the tools with an empty description and parameters where they have none, which some templates need."""
     defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
     lacking = [{key: value for key, value in defaults.items() if key not in tool["function"]} for tool in tools]
     return [tool | {"function": tool["function"] | more} for tool, more in zip(tools, lacking, strict=True)]
 
 
 def _short_id(identifier: str) -> str:
+    """Return a call's id as nine letters or digits."""
     return (
         identifier if re.fullmatch(r"[A-Za-z0-9]{9}", identifier) else xxhash.xxh64_hexdigest(identifier.encode())[:9]
     )
 
 
-def _spell(message: Message, style: tuple[Any, bool, bool], turn: int) -> Message:
-    no_content, as_text, short_ids = style
+def _in_style(message: Message, style: _CallStyle, turn: int) -> Message:
+    """Return a turn with tool calls as the template wants it. `turn` is its index, which tells made-up ids apart."""
     calls = []
     for index, call in enumerate(message["tool_calls"]):
         function = call["function"]
-        if as_text:
+        if style.has_text_arguments:
             call = call | {"function": function | {"arguments": to_json(function["arguments"])}}
-        if short_ids:
+        if style.has_short_ids:
             call = call | {"id": _short_id(call.get("id") or f"{turn} {index} {to_json(function)}")}
         calls.append(call)
-    spelled = message | {"tool_calls": calls, "content": message["content"] or no_content}
+    spelled = message | {"tool_calls": calls, "content": message["content"] or style.empty_content}
     return {key: value for key, value in spelled.items() if value is not _ABSENT}
 
 
@@ -244,6 +274,7 @@ def _calls_as_text(message: Message) -> Message:
 
 
 def _one_call_a_turn(messages: list[Message]) -> list[Message]:
+    """Return the conversation with each parallel call as a turn of its own, followed by its result."""
     adapted, index = [], 0
     while index < len(messages):
         message, index = messages[index], index + 1

@@ -28,7 +28,7 @@ _CONTAINERS = (list, tuple, dict)
 
 
 def _size(value: Any, most: float = float("inf")) -> int:
-    """About how long the value is when printed. Counting stops beyond `most`, since lists may share their items."""
+    """Return about how long the value is when printed. Counting stops beyond `most`: lists may share their items."""
     size, pending = 0, [value]
     while pending and size <= most:
         item = pending.pop()
@@ -41,7 +41,7 @@ def _size(value: Any, most: float = float("inf")) -> int:
 
 
 def _formatted_size(pattern: Any, arguments: list[Any]) -> int:
-    """A bound for `%` and `format`, whose widths may stand in the pattern or among the arguments."""
+    """Return a bound for `%` and `format`, whose widths may stand in the pattern or among the arguments."""
     if not isinstance(pattern, str | bytes):
         return 0
     fields = re.findall(r"%[-+ #0]*(?:\([^)]*\))?[-+ #\d.*]*|\{[^{}]*[{}]", str(pattern))
@@ -52,7 +52,7 @@ def _formatted_size(pattern: Any, arguments: list[Any]) -> int:
 
 
 def _built_size(name: str, subject: Any, arguments: list[Any]) -> int:
-    """A bound for what the method or filter of this name adds to `subject`."""
+    """Return a bound for what the method or filter of this name adds to `subject`."""
     if name in _PADDERS:
         width = max((abs(one) if isinstance(one, int) else _size(one) for one in arguments), default=0)
         places = {"tojson": _size(subject), "indent": str(subject).count("\n"), "expandtabs": str(subject).count("\t")}
@@ -133,6 +133,7 @@ class LimitedTemplate:
         self._deadline: float | None = None
 
     def _check_size(self, size: int) -> None:
+        """Raise if a value of this size is too large. The allowance for the input is measured only when needed."""
         if size > self._room == _FREE_CHARACTERS:
             self._room += _GROWTH * _size(self._variables)
         if size > self._room:
@@ -142,6 +143,7 @@ class LimitedTemplate:
             )
 
     def _step(self, value: Any) -> Any:
+        """Count one turn of a loop or one call, raise if time is up, and return `value`."""
         self._steps += 1
         if not self._steps % _STEPS_BETWEEN_CLOCKS:
             # The thread's own time, so that a busy machine does not fail a sound template.
@@ -184,6 +186,7 @@ class LimitedTemplate:
         return "".join(pieces)
 
     def _operate(self, symbol: str, operation: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
+        """Apply `*`, `**` or `%`, unless its result would be too large."""
         if isinstance(left, int) and isinstance(right, int):
             self._check_bits((left.bit_length() - 1) * right if symbol == "**" else left.bit_length())
         elif symbol == "%":
@@ -203,6 +206,7 @@ class LimitedTemplate:
         return self._sandboxed_call(context, function, *args, **kwargs)
 
     def _guarded(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Return the filter `function` with a check of how much it would build."""
         # Some filters are first handed the environment or the context.
         first = int(hasattr(function, "jinja_pass_arg"))
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardtune.data.rows.forms import Chat
 from shardtune.data.rows.messages import BadRow, Message, shared_start
@@ -25,12 +25,13 @@ _MARKER = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 
 
 def probe_calls(*names: str) -> Message:
+    """Return a reply that calls these functions, to see how a template writes calls."""
     calls = [{"type": "function", "function": {"name": name, "arguments": {"key": PROBE}}} for name in names]
     return {"role": "assistant", "content": "", "tool_calls": calls}
 
 
 def _disguise_think_tags(content: str, closing_too: bool) -> str:
-    """Templates cut a reply at its think tags, so hide all but the pair that encloses its reasoning."""
+    """Hide all think tags but the pair that encloses the reasoning, since templates cut a reply at them."""
 
     def disguised(text: str) -> str:
         return re.sub(r"<(?=/?think>)", _DISGUISE, text)
@@ -43,8 +44,22 @@ def _disguise_think_tags(content: str, closing_too: bool) -> str:
     return opening + disguised(reasoning) + closing + disguised(answer)
 
 
+class TurnEnding(NamedTuple):
+    """What a template writes after the text of a last reply."""
+
+    # Up to and including the end-of-turn token, as in `<|im_end|>`.
+    closing: str
+    # What follows that and is not trained, such as a newline.
+    separator: str
+    # The stop token that we add, if the template writes none.
+    added_stop: str
+
+
 class ChatTemplate:
-    """`stop_tokens` are the tokens that end generation, the tokenizer's EOS first."""
+    """A tokenizer's chat template, and what trial conversations show about it.
+
+    `stop_tokens` are the tokens that end generation, the tokenizer's EOS first.
+    """
 
     def __init__(self, tokenizer: Any, stop_tokens: list[str], now: datetime, notes: Counter[str]) -> None:
         self.tokenizer, self.stop_tokens, self.notes = tokenizer, stop_tokens, notes
@@ -65,6 +80,11 @@ class ChatTemplate:
             raise UserError(f"chat_template: line {error.lineno} is not valid Jinja: {error.message}") from None
 
     def render(self, messages: list[Message], chat: Chat | None = None, prompt: bool = False) -> str:
+        """Return the text of `messages`, with the tools and variables of `chat`, and with `prompt` the next reply's
+        header.
+
+        Raises `BadRow` if the template refuses them.
+        """
         tools = (chat.tools or None) if chat else None
         if bool(tools) not in self._compiled:
             self._compiled[bool(tools)] = self._compile(bool(tools))
@@ -85,14 +105,15 @@ class ChatTemplate:
             raise BadRow(f"the chat template refuses the turns ({roles}): {str(error).rstrip('.')}") from None
 
     def try_render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
+        """Return the text of a trial conversation, or nothing if the template refuses it."""
         try:
             return self.render(messages, Chat(messages, tools or [], {}), prompt)
         except BadRow:
             return ""
 
     @cached_property
-    def ending(self) -> tuple[str, str, str]:
-        """What follows a last reply: up to its end-of-turn token, the separator after that, and a token it lacks."""
+    def ending(self) -> TurnEnding:
+        """What the template writes after a last reply."""
         _, found, trailer = self.render([USER, REPLY]).rpartition(ANSWERED)
         if not found:
             raise UserError("chat_template: the template does not show the assistant's reply. Give another one.")
@@ -106,11 +127,11 @@ class ChatTemplate:
             # Some close the reply and then the turn.
             closers = re.match(r"(?i)(<\W*(end|eot)[^<>\s]*>)*", every_turn[marker.end() :])
             end = min(stops, default=marker.end() + (closers.end() if closers else 0))
-            return trailer[:end], trailer[end:], ""
+            return TurnEnding(trailer[:end], trailer[end:], "")
         if not self.stop_tokens:
             raise UserError("chat_template: neither the template nor the tokenizer has a token that ends a reply.")
         # GLM stops on the next turn's header. Other templates leave the EOS to the model.
-        return trailer.rstrip(), trailer[len(trailer.rstrip()) :], self._stop_at_start(between)
+        return TurnEnding(trailer.rstrip(), trailer[len(trailer.rstrip()) :], self._stop_at_start(between))
 
     def _stop_at_start(self, following: str) -> str:
         return next((token for token in self.stop_tokens if following.startswith(token)), self.stop_tokens[0])
@@ -120,24 +141,29 @@ class ChatTemplate:
         """Whether even the last reply loses its reasoning, as with DeepSeek-R1."""
         return PROBE not in self.try_render([USER, REPLY | {"content": f"<think>\n{PROBE}\n</think>\n\n{ANSWERED}"}])
 
-    def unwritten_call_ending(self, spell: Callable[[Message], Message]) -> str:
-        """The token that stops a call in a template without one, or what DeepSeek-R1's forgets after a lone call."""
-        if self.ending[2]:
-            call = [USER, spell(probe_calls("f"))]
+    def unwritten_call_ending(self, in_style: Callable[[Message], Message]) -> str:
+        """Return the token that stops a call in a template without one, or what DeepSeek-R1's forgets after a lone
+        call.
+        """
+        if self.ending.added_stop:
+            call = [USER, in_style(probe_calls("f"))]
             answered = self.try_render([*call, {"role": "tool", "content": ANSWERED}], prompt=True)
             return self._stop_at_start(answered.removeprefix(self.try_render(call)))
         one, two = (
-            self.try_render([USER, spell(probe_calls(*names))]).rpartition(PROBE)[2].removesuffix(self.ending[1])
+            self.try_render([USER, in_style(probe_calls(*names))])
+            .rpartition(PROBE)[2]
+            .removesuffix(self.ending.separator)
             for names in (["f"], ["f", "g"])
         )
-        return two.removeprefix(one) if two.startswith(one) and two.endswith(self.ending[0]) else ""
+        return two.removeprefix(one) if two.startswith(one) and two.endswith(self.ending.closing) else ""
 
     def sequences(
         self, chat: Chat, replies: list[int], call_ending: str, is_too_long: Callable[[str], bool]
     ) -> Iterator[Segments]:
-        """The given replies, each after its own prompt. They share a sequence while each prompt extends the last.
+        """Yield the text of the replies at the indices `replies`, each after the prompt that inference would give it.
 
-        Each prompt is rendered whole, so a long conversation stops at the reply before which the text `is_too_long`.
+        Replies share a sequence as long as the earlier text is the start of the next prompt. Each prompt is rendered
+        whole, so a long conversation stops at the reply before which the text `is_too_long`.
         """
         sequence: Segments = []
         written, checked, last_prompt = "", 0, ""
@@ -168,6 +194,7 @@ class ChatTemplate:
         yield from filter(None, [sequence])
 
     def _prompt_and_reply(self, chat: Chat, index: int) -> tuple[str, str]:
+        """Return the prompt for the reply at `index`, and the reply's text after it."""
         context, message = chat.messages[:index], chat.messages[index]
         content = message.get("content") or ""
         if "</think>" in content:
@@ -193,7 +220,7 @@ class ChatTemplate:
         return prompt, reply
 
     def _reply_alone(self, chat: Chat, message: Message) -> str:
-        """For a template whose prompt is not the start of the finished conversation."""
+        """Return a reply's text, for a template whose prompt is not the start of the finished conversation."""
         context = [chat.messages[0], USER] if chat.messages[0]["role"] == "system" else [USER]
         opening = self.render(context, chat, True).partition(ASKED)[2]
         reply = self.render([*context, message], chat).partition(ASKED)[2]

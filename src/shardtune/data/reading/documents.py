@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 
-from shardtune.data.reading.limits import MAX_ROW_CHARACTERS, HeaderScore, Rows
+from shardtune.data.reading.limits import MAX_ROW_CHARACTERS, HeaderScore, LocatedRows
 from shardtune.data.reading.tables import DELIMITERS, LINES_ABOVE_HEADER, split_each_way
 from shardtune.errors import UserError
 
@@ -13,14 +13,15 @@ _STARTS_A_JSON_ROW = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _COLUMN_NAME = re.compile(r"[^\W\d][\w .()/-]{0,40}")
 
 
-def read_lines(lines: Iterator[str]) -> Rows:
+def read_lines(lines: Iterator[str]) -> LocatedRows:
+    """Yield each line that is not blank as a document."""
     for number, line in enumerate(lines, 1):
         if line.strip():
             yield f"line {number}", {"text": line.removesuffix("\n")}
 
 
-def read_document(lines: Iterator[str]) -> Rows:
-    """The whole text as one row or, over the limit on a row, as few as hold its lines."""
+def read_document(lines: Iterator[str]) -> LocatedRows:
+    """Yield the whole text as one row or, over the limit on a row, as few as hold its lines."""
     held: list[str] = []
     first, characters = 1, 0
     for number, line in enumerate(lines, 1):
@@ -34,7 +35,10 @@ def read_document(lines: Iterator[str]) -> Rows:
 
 
 def unless_rows(lines: Iterator[str], path: Path, header_score: HeaderScore) -> Iterator[str]:
-    """The lines of a `.txt` file, which is also what Excel and Notepad call a table or JSON that they save."""
+    """Return the lines of a `.txt` file, or refuse it if it looks like a table or JSON.
+
+    Excel and Notepad give those the same ending.
+    """
     head = list(islice(lines, LINES_ABOVE_HEADER))
     if _STARTS_A_JSON_ROW.match("".join(head)):
         what, ending = "JSON", ".jsonl"
@@ -50,13 +54,17 @@ def unless_rows(lines: Iterator[str], path: Path, header_score: HeaderScore) -> 
 
 
 def _delimiter(head: list[str], header_score: HeaderScore) -> str | None:
-    """The one under which a line names a form, or the first line is names and the others are as wide."""
+    """Return a delimiter under which the lines look like a table, or None.
+
+    They do if one names a form, or if the first is names and the others are as wide.
+    """
     for delimiter, lines in split_each_way([line for line in head if line.strip()], DELIMITERS).items():
         if len(lines) < 2:
             return None
         first = lines[0]
         # Anywhere but in the first line, one known name is too little.
-        if first == ["text"] or any(header_score(line) > (line is not first) for line in lines if len(line) > 1):
+        has_header = any(header_score(line) >= (1 if line is first else 2) for line in lines if len(line) > 1)
+        if first == ["text"] or has_header:
             return delimiter
         # A row with a line break in a cell is narrower on each of its lines.
         has_quotes = any(f'{delimiter}"' in line or line.startswith('"') for line in head)

@@ -14,7 +14,7 @@ from shardtune.data.reading.limits import (
     TOO_DEEP,
     TOO_LARGE,
     HeaderScore,
-    Rows,
+    LocatedRows,
     place_name,
     too_deep,
 )
@@ -61,19 +61,20 @@ class _Cursor:
         self._position = position
 
     def peek(self) -> str:
-        """The next character that is no space or comma. Empty at the end of the file."""
+        """Return the next character that is no space or comma. Empty at the end of the file."""
         while True:
             self._move_to(_BETWEEN_VALUES.match(self._buffer, self._position).end())  # type: ignore[union-attr]
             if self._position < len(self._buffer) or not self._refill():
                 return self._buffer[self._position : self._position + 1]
 
     def take(self, character: str) -> bool:
+        """Pass the next character if it is this one, and return whether it was."""
         found = self.peek() == character
         self._position += found
         return found
 
     def value(self, number: int = 1) -> tuple[str, Any]:
-        """The next value, and its place as the row of this number."""
+        """Return the next value, and its place as the row of this number."""
         self.peek()
         place = place_name(number, self._line)
         try:
@@ -89,6 +90,7 @@ class _Cursor:
         return place, value
 
     def _decoded(self) -> tuple[Any, int]:
+        """Return the next value and where it ends in the buffer, reading more text until the value is whole."""
         while True:
             try:
                 value, end = self._decode(self._buffer, self._position)
@@ -106,8 +108,8 @@ class _Cursor:
             if not isinstance(value, int | float) or len(self._buffer) - end > 2 or not self._refill():
                 return value, end
 
-    def items(self, numbers: Iterator[int]) -> Rows:
-        """The rest of an array whose `[` is taken."""
+    def items(self, numbers: Iterator[int]) -> LocatedRows:
+        """Yield the rest of an array whose `[` is taken."""
         while not self.take("]"):
             if not self.peek():
                 raise UserError(
@@ -126,7 +128,7 @@ class _Cursor:
         return first
 
     def members(self) -> Iterator[str]:
-        """The rest of an object whose `{` is taken. The caller reads each key's value."""
+        """Yield the rest of an object whose `{` is taken. The caller reads each key's value."""
         while not self.take("}"):
             if self.peek() != '"':
                 raise _Unreadable("expected a key")
@@ -140,7 +142,8 @@ class _Unreadable(Exception):
     """Why a value cannot be decoded."""
 
 
-def read_json(text: IO[str], path: Path, header_score: HeaderScore) -> Rows:
+def read_json(text: IO[str], path: Path, header_score: HeaderScore) -> LocatedRows:
+    """Yield the rows of a JSON or JSON Lines file, wherever in it they are."""
     wrapped_under = _key_of_the_rows(_Cursor(text, path), path, header_score)
     text.seek(0)
     cursor, numbers = _Cursor(text, path), count(1)
@@ -160,7 +163,7 @@ def read_json(text: IO[str], path: Path, header_score: HeaderScore) -> Rows:
 
 
 def _key_of_the_rows(cursor: _Cursor, path: Path, header_score: HeaderScore) -> str | None:
-    """`data`, if the file is an export such as {"version": 1, "data": [...]}. None if its values are the rows."""
+    """Return `data` if the file is an export such as {"version": 1, "data": [...]}, or None if its values are rows."""
     if not cursor.take("{"):
         return None
     names, lists = [], []

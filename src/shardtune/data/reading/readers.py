@@ -20,8 +20,8 @@ from shardtune.data.reading.limits import (
     MAX_ROW_CHARACTERS,
     TOO_DEEP,
     HeaderScore,
-    Reading,
-    Rows,
+    LocatedRows,
+    ReadOptions,
     StoredClass,
     bounded_lines,
     too_deep,
@@ -44,12 +44,14 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def file_kind(path: Path) -> str | None:
+    """Return the format that a file's ending stands for, under any compression, or None."""
     name = Path(path.name.lower())
     return _KINDS.get((name.with_suffix("") if name.suffix in (*_DECOMPRESSORS, *_ZSTANDARD) else name).suffix)
 
 
-def read_file(path: Path, header_score: HeaderScore, reading: Reading | None = None) -> Rows:
-    kind, reading = file_kind(path), reading or Reading()
+def read_file(path: Path, header_score: HeaderScore, reading: ReadOptions | None = None) -> LocatedRows:
+    """Yield the rows of a file, each after its place. `header_score` recognizes a table's header."""
+    kind, reading = file_kind(path), reading or ReadOptions()
     if kind is None:
         raise UserError(f"{path}: cannot tell the format from the name. Unpack or convert it to one of {ENDINGS}.")
     with _opened(path) as binary:
@@ -64,7 +66,7 @@ def read_file(path: Path, header_score: HeaderScore, reading: Reading | None = N
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    """The file's bytes, decompressed. A failure to read them names the file."""
+    """Yield the file's bytes, decompressed. A failure to read them names the file."""
     failures: tuple[type[Exception], ...] = (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError)
     open_file = _DECOMPRESSORS.get(path.suffix.lower(), open)
     if path.suffix.lower() in _ZSTANDARD:
@@ -80,7 +82,7 @@ def _opened(path: Path) -> Iterator[Any]:
         raise UserError(f"{path}: cannot be read: {error}") from error
 
 
-def _read_text(text: IO[str], path: Path, kind: str, header_score: HeaderScore, reading: Reading) -> Rows:
+def _read_text(text: IO[str], path: Path, kind: str, header_score: HeaderScore, reading: ReadOptions) -> LocatedRows:
     lines = bounded_lines(text, path)
     if kind == "json":
         yield from read_json(text, path, header_score)
@@ -93,7 +95,10 @@ def _read_text(text: IO[str], path: Path, kind: str, header_score: HeaderScore, 
 
 
 class _Text(io.TextIOWrapper):
-    """Bytes that are not text survive as surrogates, so that the error can name their row and field."""
+    """A file's text.
+
+    Bytes that are not text survive as surrogates, so that the error can name their row and field.
+    """
 
     def __init__(self, binary: Any, path: Path, encoding: str | None) -> None:
         start = binary.peek(4)[:4]
@@ -115,8 +120,11 @@ class _Text(io.TextIOWrapper):
         self._is_damaged = self._is_damaged or (not text.isascii() and bool(_UNDECODED.search(text)))
         return text
 
-    def checked(self, rows: Rows) -> Rows:
-        """The rows, up to the first that was not decoded. Any other failure near such bytes is put down to them."""
+    def checked(self, rows: LocatedRows) -> LocatedRows:
+        """Yield the rows, up to the first that was not decoded.
+
+        Any other failure near such bytes is put down to them.
+        """
         try:
             for place, row in rows:
                 if self._is_damaged and (found := _undecoded(row)):
@@ -138,7 +146,7 @@ class _Text(io.TextIOWrapper):
 
 
 def _undecoded(row: Any) -> str | None:
-    """Where the row has bytes that are not text, in words."""
+    """Return where the row has bytes that are not text, in words."""
     for field in row.items() if isinstance(row, dict) else ():
         text = json.dumps(field, ensure_ascii=False)
         if match := _UNDECODED.search(text):
@@ -147,7 +155,10 @@ def _undecoded(row: Any) -> str | None:
 
 
 def without_nulls(value: Any) -> Any:
-    """Arrow gives each nested object the keys of all the others in its column, as nulls."""
+    """Return the value without the nulls inside its objects.
+
+    Arrow gives each nested object the keys of all the others in its column, as nulls.
+    """
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list) and value and not isinstance(value[0], int):
@@ -155,8 +166,11 @@ def without_nulls(value: Any) -> Any:
     return value
 
 
-def arrow_rows(rows: Iterator[dict[str, Any]], features: Any) -> Rows:
-    """`features` are those of the datasets library, in which a ClassLabel has the names of its classes."""
+def arrow_rows(rows: Iterator[dict[str, Any]], features: Any) -> LocatedRows:
+    """Yield the rows of an Arrow table, without nested nulls and with the names of stored classes.
+
+    `features` are those of the datasets library, in which a ClassLabel has the names of its classes.
+    """
     classes = {key: feature.names for key, feature in features.items() if hasattr(feature, "int2str")}
     for number, row in enumerate(rows, 1):
         row = {key: without_nulls(value) for key, value in row.items()}
@@ -167,15 +181,15 @@ def arrow_rows(rows: Iterator[dict[str, Any]], features: Any) -> Rows:
         yield f"row {number}", row
 
 
-def _read_parquet(binary: IO[bytes]) -> Rows:
+def _read_parquet(binary: IO[bytes]) -> LocatedRows:
     from pyarrow import parquet
 
     file = parquet.ParquetFile(binary, pre_buffer=False)
     return _batch_rows(file.iter_batches(batch_size=1024), file.schema_arrow)
 
 
-def _read_arrow(binary: Any) -> Rows:
-    """Arrow has a format for files, and one for streams, which is what `datasets` writes."""
+def _read_arrow(binary: Any) -> LocatedRows:
+    """Yield the rows of either of Arrow's formats: that for files, or that for streams, which `datasets` writes."""
     from pyarrow import ipc
 
     if binary.peek(6).startswith(b"ARROW1"):
@@ -185,7 +199,7 @@ def _read_arrow(binary: Any) -> Rows:
     return _batch_rows(stream, stream.schema)
 
 
-def _batch_rows(batches: Iterable[Any], schema: Any) -> Rows:
+def _batch_rows(batches: Iterable[Any], schema: Any) -> LocatedRows:
     rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
     has_json = "arrow.json" in str(schema)
     if not has_json and b"ClassLabel" not in (schema.metadata or {}).get(b"huggingface", b""):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, count, islice
 from pathlib import Path
 
-from shardtune.data.reading.limits import MAX_ROW_CHARACTERS, TOO_LARGE, HeaderScore, Rows, place_name
+from shardtune.data.reading.limits import MAX_ROW_CHARACTERS, TOO_LARGE, HeaderScore, LocatedRows, place_name
 from shardtune.errors import UserError
 
 LINES_ABOVE_HEADER = 30
@@ -15,7 +15,7 @@ Cells = list[str]
 
 
 def find_header(heads: dict[str, list[Cells]], header_score: HeaderScore) -> tuple[int, str]:
-    """The first line that names a form, and the delimiter under which it does; failing that, the widest line.
+    """Return the first line that names a form, and the delimiter under which it does; failing that, the widest line.
 
     `heads` has the table's first lines as each delimiter would split them.
     """
@@ -40,8 +40,8 @@ def find_header(heads: dict[str, list[Cells]], header_score: HeaderScore) -> tup
 
 def named_rows(
     where: str, header: Cells, names: Cells, records: Iterable[tuple[str, Cells]], header_score: HeaderScore
-) -> Rows:
-    """Each record under the columns' `names`. `where` is the header's place, and a repeat of it is no row."""
+) -> LocatedRows:
+    """Yield each record under the columns' `names`. `where` is the header's place, and a repeat of it is no row."""
     for name in names:
         if name and names.count(name) > 1 and header_score([n for n in names if n != name]) < header_score(names):
             raise UserError(f"{where}: two columns are named {name!r}. Rename one.")
@@ -58,11 +58,13 @@ def named_rows(
 
 
 def split_each_way(head: list[str], delimiters: str) -> dict[str, list[Cells]]:
+    """Return a table's first lines as each of the delimiters would split them."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     return {key: [next(csv.reader([line], delimiter=key)) for line in head] for key in delimiters}
 
 
-def read_table(lines: Iterator[str], path: Path, delimiters: str, header_score: HeaderScore) -> Rows:
+def read_table(lines: Iterator[str], path: Path, delimiters: str, header_score: HeaderScore) -> LocatedRows:
+    """Yield the rows of delimited text, after finding its header and which of the `delimiters` it uses."""
     head = list(islice(lines, LINES_ABOVE_HEADER))
     if not head:
         return
@@ -79,6 +81,7 @@ def read_table(lines: Iterator[str], path: Path, delimiters: str, header_score: 
 def _records(
     lines: Iterator[str], path: Path, first_line: int, delimiter: str, spaced: bool, width: int
 ) -> Iterator[tuple[str, Cells]]:
+    """Yield the place and the cells of each record below the header. Refuse one that is too wide or badly quoted."""
     own_lines: list[str] = []
 
     def remembered() -> Iterator[str]:
@@ -116,7 +119,7 @@ def _records(
 
 
 def _are_rows(lines: list[str], delimiter: str, width: int) -> bool:
-    """Whether the lines of one record are rows that a stray quote has joined: each has a cell for every column."""
+    """Return whether one record's lines are rows that a stray quote has joined: each has a cell for every column."""
     rows = [line.split(delimiter) for line in lines if line.strip()]
     # A writer that quotes would have doubled the quotes of the text, and code is indented by tabs.
     if width < 2 or any('""' in line for line in lines) or any(len(row) != width or not row[0].strip() for row in rows):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from shardtune.console import notice
-from shardtune.data.reading.limits import HeaderScore, Reading, Rows
+from shardtune.data.reading.limits import HeaderScore, LocatedRows, ReadOptions
 from shardtune.data.reading.tables import LINES_ABOVE_HEADER, find_header, named_rows
 from shardtune.errors import UserError
 
@@ -19,7 +19,8 @@ _NUMBER_FORMAT = re.compile(rf"({_LITERAL})([#,]*[0,]*0)(?:\.(0+))?({_LITERAL})"
 _MARKUP = re.compile(r'"([^"]*)"|\\(.)|\[\$([^\]-]*)[^\]]*\]|\[[^\]]*\]|[_*].')
 
 
-def read_workbook(binary: IO[bytes], path: Path, header_score: HeaderScore, reading: Reading) -> Rows:
+def read_workbook(binary: IO[bytes], path: Path, header_score: HeaderScore, reading: ReadOptions) -> LocatedRows:
+    """Yield the rows of the sheet that `reading` names, or of the only table."""
     sheet = _choose_sheet(_load(binary, path, results=False), path, header_score, reading)
     if sheet is None:
         return
@@ -40,7 +41,7 @@ def read_workbook(binary: IO[bytes], path: Path, header_score: HeaderScore, read
 
 
 def _load(binary: IO[bytes], path: Path, results: bool) -> Any:
-    """The workbook, with its formulas or with the results that were saved for them."""
+    """Return the workbook, with its formulas or with the results that were saved for them."""
     from openpyxl import load_workbook
 
     try:
@@ -55,8 +56,8 @@ def _filled_cells(sheet: Any) -> list[Any]:
     return [cell for cell in sheet._cells.values() if cell.value is not None]
 
 
-def _choose_sheet(book: Any, path: Path, header_score: HeaderScore, reading: Reading) -> Any:
-    """The sheet that is named, by the user or after the split, or else the only table. None if all are empty."""
+def _choose_sheet(book: Any, path: Path, header_score: HeaderScore, reading: ReadOptions) -> Any:
+    """Return the sheet that is named, by the user or after the split, or else the only table. None if all are empty."""
     sheets = {sheet.title.lower(): sheet for sheet in book.worksheets if _filled_cells(sheet)}
     for name in [reading.sheet] if reading.sheet else reading.splits:
         if name.lower() in sheets:
@@ -74,14 +75,14 @@ def _choose_sheet(book: Any, path: Path, header_score: HeaderScore, reading: Rea
 
 
 def _is_notes(sheet: Any, header_score: HeaderScore) -> bool:
-    """Whether the sheet is one column of text under no field's name, as a "Read me" is."""
+    """Return whether the sheet is one column of text under no field's name, as a "Read me" is."""
     cells = _filled_cells(sheet)
     is_one_column = len({cell.column for cell in cells}) == 1
     return is_one_column and not any(header_score([str(cell.value)]) for cell in cells[:LINES_ABOVE_HEADER])
 
 
 def _texts(sheet: Any, binary: IO[bytes], path: Path) -> dict[int, dict[int, str]]:
-    """The text of each filled cell, by row and column."""
+    """Return the text of each filled cell, by row and column."""
     cells = _filled_cells(sheet)
     has_formulas = any(cell.data_type == "f" for cell in cells)
     results = _load(binary, path, results=True)[sheet.title] if has_formulas else sheet
@@ -121,7 +122,7 @@ def _as_shown(value: Any, number_format: str) -> str:
 
 
 def _number_as_shown(value: float, number_format: str) -> str:
-    """Formats with fractions, exponents or optional decimals give the plain number."""
+    """Return a number as Excel shows it. Formats with fractions, exponents or optional decimals give it plain."""
     plain = str(value) if isinstance(value, int) else f"{value:.15g}"
     match = _NUMBER_FORMAT.fullmatch(number_format.partition(";")[0])
     if not match:

@@ -6,7 +6,7 @@ import shlex
 from typing import Any
 
 from shardtune.data.rows.columns import Column
-from shardtune.data.rows.messages import STARTS_A_TURN, Ways
+from shardtune.data.rows.messages import STARTS_A_TURN, Suggestions
 from shardtune.data.rows.patterns import is_empty, texts_in
 from shardtune.data.rows.unused import (
     Form,
@@ -32,7 +32,7 @@ _POOR_REPLY = {"incorrect", "wrong", "bad", "poor", "worse", "negative", "reject
 
 
 def as_flag_text(columns: dict[str, str]) -> str:
-    """The option as it is typed in a shell."""
+    """Return the `--columns` option for this mapping, as it is typed in a shell."""
     is_plain = not any(re.search(r"[,=\x00-\x1f]|^\s|\s$", column) for column in columns.values())
     text = ",".join(f"{name}={column}" for name, column in columns.items()) if is_plain else json.dumps(columns)
     quoted = shlex.quote(text)
@@ -50,7 +50,7 @@ def _is_turns(value: Any) -> bool:
 
 
 def _candidates(row: dict[str, Any], taken: set[str]) -> list[str]:
-    """The free columns that could be a prompt or a reply. Of a nested one, the first texts inside it."""
+    """Return the free columns that could be a prompt or a reply. Of a nested one, the first texts inside it."""
     names = []
     for key, value in row.items():
         if key in taken or is_id(key) or is_empty(value):
@@ -65,7 +65,10 @@ def _candidates(row: dict[str, Any], taken: set[str]) -> list[str]:
 
 
 def _called(names: list[str], hints: set[str]) -> list[str]:
-    """The names that hold one of these words. One that is nothing else comes first: `label` before `topic_label`."""
+    """Return the names that hold one of these words.
+
+    One that is nothing else comes first: `label` before `topic_label`.
+    """
     words = {name: words_of(name.strip("{}")) for name in names}
     called = [name for name in names if hints & {word.removesuffix("s") for word in words[name]}]
     return sorted(called, key=lambda name: len(words[name]) > 1)
@@ -76,7 +79,7 @@ def _pattern(keys: list[str]) -> str:
 
 
 def _main_text(key: str, value: dict[str, Any]) -> str:
-    """A pattern for the part of an object that holds the most text."""
+    """Return a pattern for the part of an object that holds the most text."""
     part = max(value, key=lambda part: sum(len(text) for _, text in texts_in(value[part])))
     return f"{{{key}.{part}}}"
 
@@ -102,8 +105,8 @@ def _guess(named: dict[str, str], names: list[str], paired: bool) -> dict[str, s
     return guess if guess.keys() >= ({"chosen", "rejected"} if paired else {"completion"}) else None
 
 
-def ways_to_read(row: dict[str, Any], found: dict[str, Column], paired: bool) -> Ways:
-    """Guesses for a row of no known form, the likeliest first."""
+def ways_to_read(row: dict[str, Any], found: dict[str, Column], paired: bool) -> Suggestions:
+    """Return guesses at `--columns` for a row of no known form, the likeliest first."""
     named = _named(found)
     for name in named.keys() & {"input", "context"}:
         if isinstance(value := row.get(named[name]), dict) and value:
@@ -124,8 +127,12 @@ def _column(keys: list[str], row: dict[str, Any]) -> str:
     return keys[0] if len(keys) == 1 and not isinstance(row[keys[0]], list | dict) else _pattern(keys)
 
 
-def _ways_to_use(keys: list[str], row: dict[str, Any], named: dict[str, str], reply: Any) -> Ways:
-    """Beside a prompt and its reply. Reasoning would give the answer away in the prompt, and two traces are not one."""
+def _ways_to_use(keys: list[str], row: dict[str, Any], named: dict[str, str], reply: Any) -> Suggestions:
+    """Return the `--columns` that add `keys` to a prompt and its reply.
+
+    Reasoning would give the answer away in the prompt, and two traces are not one, so each gets a suggestion of its
+    own.
+    """
     reasons = list(filter(is_reason, keys))
     material = [key for key in keys if key not in reasons]
     shown = [f"show {' and '.join(map(repr, material))} in the prompt"] if material else []
@@ -142,8 +149,10 @@ def _ways_to_use(keys: list[str], row: dict[str, Any], named: dict[str, str], re
     return [(f"to {' and '.join(purposes)}", columns) for purposes, columns in ways or [(shown, named)]]
 
 
-def ways_to_settle(keys: list[str], row: dict[str, Any], found: dict[str, Column], form: Form, reply: Any) -> Ways:
-    """How to use the columns whose role is unclear, and how to leave them out."""
+def ways_to_settle(
+    keys: list[str], row: dict[str, Any], found: dict[str, Column], form: Form, reply: Any
+) -> Suggestions:
+    """Return the `--columns` that use the columns `keys`, whose role is unclear, and the one that leaves them out."""
     it = "it" if len(keys) == 1 else "them"
     column = _column(keys, row)
     named = _named(found)

@@ -55,7 +55,7 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ColumnMapping:
     """What the user, or `dataset_info.json`, says about a data set's columns. An empty name turns a field off."""
 
     columns: dict[str, str] = field(default_factory=dict)
@@ -64,7 +64,7 @@ class Layout:
     input_separator: str = "\n\n"
 
     def match(self, keys: list[str]) -> dict[str, Column]:
-        """The column of each field that is named, or that has one of its usual names."""
+        """Return the column of each field that is named, or that has one of its usual names."""
         by_name = _by_name(keys)
         named = {
             name: _named_column(column, by_name)
@@ -91,11 +91,14 @@ class Layout:
         return found
 
     def is_decided(self, found: dict[str, Column]) -> bool:
-        """Whether the user has said what to train, so that the other columns are theirs to leave."""
+        """Return whether the user has said what to train, so that the other columns are theirs to leave."""
         return self.only_these or any(name in self.columns for name in found.keys() & _MAIN_FIELDS)
 
     def infer(self, keys: list[str], supervised: bool) -> dict[str, Column]:
-        """`match`, and the other columns whose role is clear. A named prompt or reply gets nothing added."""
+        """Return what `match` does, and the other columns whose role is clear.
+
+        A named prompt or reply gets nothing added.
+        """
         found, by_name = self.match(keys), _by_name(keys)
         if self.only_these or "text" in self.columns:
             return found
@@ -130,7 +133,7 @@ class Layout:
         return found
 
     def header_score(self, keys: list[str]) -> int:
-        """How well the names serve as a header: 0 if no form can be read from them."""
+        """Return how well the names serve as a header: 0 if no form can be read from them."""
         try:
             found = self.match(keys).keys()
         except BadRow:
@@ -140,6 +143,7 @@ class Layout:
 
 
 def fold(name: Any) -> str:
+    """Return a column's name in lower case and with underscores, so that its spellings compare equal."""
     return "_".join(str(name).lower().replace("-", " ").split())
 
 
@@ -163,7 +167,10 @@ def _take(found: dict[str, Column], name: str, aliases: list[str], by_name: dict
 
 
 def _named_column(text: str, by_name: dict[str, str]) -> Column | None:
-    """None if the row has none of the columns, as in another data set of the same run."""
+    """Return the column that a name or pattern of `--columns` stands for.
+
+    It is None if the row has none of the keys, as in another data set of the same run.
+    """
 
     def key_of(name: str) -> str | None:
         return by_name.get(name, by_name.get(fold(name)))
@@ -186,7 +193,7 @@ def _named_column(text: str, by_name: dict[str, str]) -> Column | None:
 
 
 def _option_columns(keys: list[str], found: dict[str, Column], supervised: bool) -> Column | None:
-    """Options with a column each, as in `A`, `B`, `C` or `option1`, `option2`."""
+    """Return options with a column each, as in `A`, `B`, `C` or `option1`, `option2`."""
     matches = {key: _OPTION_COLUMN.fullmatch(fold(key)) for key in keys if key not in _taken(found)}
     trains_one = any(_OPTION_COLUMN.fullmatch(fold(key)) for key in _taken(found))
     if not supervised or "chosen" in found or trains_one:
@@ -200,7 +207,7 @@ def _option_columns(keys: list[str], found: dict[str, Column], supervised: bool)
 
 
 def named_columns(columns: dict[str, str]) -> dict[str, str]:
-    """`--columns`, with each field under its main name."""
+    """Return `--columns`, with each field under its main name."""
     known = FIELDS | INFERRED
     fields = {alias: name for name, aliases in reversed(known.items()) for alias in aliases} | {
         "media": "media",

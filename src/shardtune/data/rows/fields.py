@@ -10,7 +10,10 @@ SIDES = ("chosen", "rejected")
 
 
 class Fields:
-    """`names` are the columns to name in an error about a field that this row lacks."""
+    """One row's values by field, with a record of which were used.
+
+    `names` are the columns to name in an error about a field that this row lacks.
+    """
 
     def __init__(
         self,
@@ -37,20 +40,23 @@ class Fields:
         return not self.values.keys().isdisjoint(names)
 
     def key(self, name: str) -> str:
+        """Return what the user's file calls this field, for messages."""
         return self.columns[name].name if name in self.columns else self._names.get(name, name)
 
     def take(self, name: str, default: Any = None) -> Any:
+        """Return a field's value, and note that it is used."""
         self.used.add(name)
         return self.values.get(name, default)
 
     def text(self, name: str, default: str | None = None) -> str:
+        """Take a field that must be text."""
         return as_text(self.take(name, default), self.key(name))
 
     def read_turns(self, value: Any, place: str) -> list[Message]:
         return read_messages(value, place, self._tags, self.unread, self._infers_marks)
 
     def turns(self, name: str) -> list[Message] | None:
-        """The field's turns, or None if it is plain text."""
+        """Return the field's turns, or None if it is plain text."""
         value = self.values.get(name)
         if isinstance(value, str) and name != "messages":
             return self._turns_in_cell(name) if STARTS_A_TURN.match(value) else None
@@ -63,7 +69,10 @@ class Fields:
         return None
 
     def _turns_in_cell(self, name: str) -> list[Message] | None:
-        """Beside a plain prompt, text that looks like turns is a reply written in JSON, unless it answers it."""
+        """Return the turns that a cell holds as JSON text, or None if that text is itself the reply.
+
+        Beside a plain prompt, text that looks like turns is a reply written in JSON, unless it answers it.
+        """
         parts = [self.values.get(part) for part in ("prompt", "input", "completion", "chosen")]
         plain = [part for part in parts if part is not None and not STARTS_A_TURN.match(str(part))]
         unread: dict[str, Any] = {}
@@ -81,6 +90,6 @@ class Fields:
         return turns
 
     def left_over(self) -> dict[str, Any]:
-        """The row's columns that nothing was taken from."""
+        """Return the row's columns that nothing was taken from."""
         used = {key for name in self.used if name in self.columns for key in self.columns[name].keys}
         return {key: value for key, value in self.row.items() if key not in used}

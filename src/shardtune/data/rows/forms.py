@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from shardtune.config.options import Options
 from shardtune.data.rows.choices import shown_options
-from shardtune.data.rows.columns import TOKEN_MASKS, Layout, fold
+from shardtune.data.rows.columns import TOKEN_MASKS, ColumnMapping, fold
 from shardtune.data.rows.fields import SIDES, Fields
 from shardtune.data.rows.messages import (
     STARTS_A_TURN,
@@ -24,11 +24,11 @@ from shardtune.data.rows.messages import (
 )
 from shardtune.data.rows.patterns import as_lines, is_empty
 from shardtune.data.rows.services import plain_system
-from shardtune.data.rows.survey import Survey
+from shardtune.data.rows.survey import DatasetScan
 from shardtune.data.rows.transcripts import read_transcript
 
 # Which text prompts are joined to their replies without the template: none, those under TRL's column names, or all.
-Joins = Literal["never", "standard", "all"]
+RawPrompts = Literal["never", "standard", "all"]
 
 _INPUTS = ("input", "context", "question")
 # A column `reasoning` may also say whether, or how hard, the reply's author reasoned.
@@ -37,6 +37,8 @@ _REASONING_SETTINGS = {"on", "off", "true", "false", "yes", "no", "none", "low",
 
 @dataclass(frozen=True)
 class Chat:
+    """A conversation, with the tools and the variables that the template is given."""
+
     messages: list[Message]
     tools: list[dict[str, Any]]
     variables: dict[str, Any]
@@ -54,14 +56,16 @@ class Text:
 
 @dataclass(frozen=True)
 class Tokens:
+    """A row that is tokenized already."""
+
     input_ids: list[Any]
     labels: list[Any] | None
     masks: dict[str, list[Any]]
 
 
 @dataclass(frozen=True)
-class Record:
-    """One item, or the chosen and the rejected one."""
+class ParsedRow:
+    """What a row says to train on: one item, or the chosen and the rejected one. `desirable` is KTO's label."""
 
     items: tuple[Chat | Text | Tokens, ...]
     desirable: bool | None = None
@@ -72,15 +76,22 @@ class NoForm(Exception):
 
 
 class FormReader:
-    """Reads one row."""
+    """Reads one row's fields as the kind of example that the objective needs."""
 
     def __init__(
-        self, fields: Fields, layout: Layout, options: Options, notes: Counter[str], joins: Joins, survey: Survey
+        self,
+        fields: Fields,
+        layout: ColumnMapping,
+        options: Options,
+        notes: Counter[str],
+        joins: RawPrompts,
+        survey: DatasetScan,
     ) -> None:
         self.survey = survey
         self.fields, self.layout, self.options, self.notes, self.joins = fields, layout, options, notes, joins
 
-    def records(self) -> list[Record]:
+    def records(self) -> list[ParsedRow]:
+        """Return what the row trains. Raise `NoForm` if its fields make up nothing that the objective can use."""
         fields, traits = self.fields, self.options.objective_traits
         if traits.is_preference:
             self._find_pair()
@@ -88,18 +99,18 @@ class FormReader:
         if traits.rows == "pairs":
             if not paired and "rejected" not in fields:
                 raise NoForm
-            return [Record(self._pair())]
+            return [ParsedRow(self._pair())]
         if traits.rows == "labelled":
             if paired and "label" not in fields:
-                return [Record((item,), index == 0) for index, item in enumerate(self._pair())]
-            return [Record((self._single(),), as_flag(fields.take("label"), fields.key("label")))]
+                return [ParsedRow((item,), index == 0) for index, item in enumerate(self._pair())]
+            return [ParsedRow((self._single(),), as_flag(fields.take("label"), fields.key("label")))]
         if paired and "completion" not in fields:
             self.notes["rows are preference pairs, of which only the chosen reply is trained (see --objective)"] += 1
-            return [Record(self._pair()[:1])]
-        return [Record((self._single(),))]
+            return [ParsedRow(self._pair()[:1])]
+        return [ParsedRow((self._single(),))]
 
     def _find_pair(self) -> None:
-        """LLaMA-Factory's list of two answers, and ms-swift's supervised row with a rejected reply beside it."""
+        """Fill `chosen` and `rejected` from LLaMA-Factory's list of two answers, or from ms-swift's rejected reply."""
         fields = self.fields
         answers = fields.values.get("completion")
         has_its_own = "chosen" in fields.columns or (
@@ -125,7 +136,7 @@ class FormReader:
         return Tokens(lists.pop(f"{side}input_ids"), lists.pop(f"{side}labels", None), lists)
 
     def _is_raw(self, *replies: str) -> bool:
-        """Whether a prompt and its replies are text, to be joined as they are."""
+        """Return whether a prompt and its replies are text, to be joined as they are."""
         fields, names = self.fields, ("prompt", *replies)
         if self.joins == "never" or self.options.system_prompt:
             return False
@@ -143,6 +154,7 @@ class FormReader:
         return is_plain and all(fields.turns(name) is None for name in names)
 
     def _single(self) -> Chat | Text | Tokens:
+        """Return the row as one conversation, text or list of tokens."""
         fields = self.fields
         is_text = "text" in fields and not fields.has_any("messages", "prompt", "completion")
         if "input_ids" in fields or is_text:
@@ -167,6 +179,7 @@ class FormReader:
         return self._chat(self._with_reasoning(turns))
 
     def _pair(self) -> tuple[Chat | Text | Tokens, ...]:
+        """Return the row's chosen and rejected side, each with its prompt."""
         fields = self.fields
         if "chosen_input_ids" in fields:
             return tuple(self._tokens(f"{side}_") for side in SIDES)
@@ -185,7 +198,7 @@ class FormReader:
         return chosen, rejected
 
     def _continuations(self) -> tuple[Text, ...]:
-        """Two texts whose prompt is the start that they share."""
+        """Return two texts whose prompt is the start that they share."""
         if self.joins == "never":
             self.notes["pairs have neither a prompt nor turns, so they are scored as text, without the template"] += 1
         texts = [self.fields.text(side) for side in SIDES]
@@ -194,7 +207,7 @@ class FormReader:
         return tuple(Text(prompt, text[len(prompt) :]) for text in texts)
 
     def _transcript(self, reply: str) -> list[Message] | None:
-        """The turns of a prompt and reply that are written as "Human: ... Assistant: ..."."""
+        """Return the turns of a prompt and reply that are written as "Human: ... Assistant: ..."."""
         fields = self.fields
         prompt, text = fields.values.get("prompt", ""), fields.values.get(reply)
         if self.options.text_prompts == "raw" or not (isinstance(prompt, str) and isinstance(text, str)):
@@ -203,10 +216,12 @@ class FormReader:
             return None
         # A reply may repeat its prompt.
         turns = read_transcript(fields.text("prompt", ""), fields.text(reply).removeprefix(prompt))
-        return turns and _as_context(turns[:-1]) + turns[-1:] if prompt else turns
+        if turns and prompt:
+            return _as_context(turns[:-1]) + turns[-1:]
+        return turns
 
     def _with_prompt(self, side: list[Message]) -> list[Message]:
-        """One side of a pair as a whole conversation. It may already be one."""
+        """Return one side of a pair as a whole conversation. It may already be one."""
         if side[0]["role"] in ("system", "user"):
             prompt = self.fields.turns("prompt") or []
             return side if _spoken(side[: len(prompt)]) == _spoken(prompt) else _as_context(prompt) + side
@@ -235,6 +250,7 @@ class FormReader:
         return [*turns[:-1], reply | {"reasoning_content": reasoning, "thinking": reasoning}]
 
     def _context(self) -> list[Message]:
+        """Return the turns before the reply: the row's history, and then its question."""
         fields = self.fields
         if (turns := fields.turns("prompt")) is not None:
             return _as_context(turns)
@@ -252,7 +268,7 @@ class FormReader:
         return [*messages, self._question()]
 
     def _question(self) -> Message:
-        """The user's turn: the instruction, then its inputs, its passage and its options."""
+        """Return the user's turn: the instruction, then its inputs, its passage and its options."""
         fields, separator = self.fields, self.layout.input_separator
         inputs = {fold(fields.key(name)): fields.text(name) for name in _INPUTS if name in fields}
         fields.has_text_prompt = True
@@ -272,6 +288,7 @@ class FormReader:
         return turn | {"instruction": instruction, "input": extra} if instruction and extra else turn
 
     def _chat(self, messages: list[Message]) -> Chat:
+        """Return the turns as a conversation, with the row's system prompt, tools and template variables."""
         fields = self.fields
         key = fields.key("messages" if "messages" in fields else "chosen" if "chosen" in fields else "completion")
         if not any(message["role"] == "assistant" for message in messages):
@@ -299,12 +316,13 @@ class FormReader:
 
 
 def _describes(system: str, tool: dict[str, Any]) -> bool:
-    """Whether the system turn spells out the tool's signature, as that of a Hermes row does."""
+    """Return whether the system turn spells out the tool's signature, as that of a Hermes row does."""
     name = rf"""["']name["']\s*:\s*["']{re.escape(tool["function"]["name"])}["']"""
     return bool(re.search(r"""<tools>|["']description["']\s*:""", system) and re.search(name, system))
 
 
 def _as_context(messages: list[Message]) -> list[Message]:
+    """Return the turns with their replies marked as not trained."""
     return [message | {"weight": 0} if message["role"] == "assistant" else message for message in messages]
 
 

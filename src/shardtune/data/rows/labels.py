@@ -28,14 +28,17 @@ def _reply(fields: Fields) -> str:
 
 
 def _says(reply: str, label: str) -> bool:
-    """Whether the reply is the label again: "no" for 0, or "It is negative" for "negative"."""
+    """Return whether the reply is the label again: "no" for 0, or "It is negative" for "negative"."""
     if reply in _ANSWER_WORDS and read_flag(reply) is read_flag(label):
         return True
     return label[0].isalpha() and bool(re.search(rf"\b{re.escape(label)}\b", reply))
 
 
 def meaning_of_labels(rows: Iterable[Fields], false_label: Any) -> Meaning:
-    """Classes mirror the replies, while verdicts stand beside replies of any kind. Rows are read until that shows."""
+    """Return whether the data set's labels are verdicts on its replies or their classes.
+
+    Classes mirror the replies, while verdicts stand beside replies of any kind. Rows are read until that shows.
+    """
     pairs: Counter[tuple[str, str]] = Counter()
     for fields in rows:
         if not is_empty(label := fields.values.get("label")):

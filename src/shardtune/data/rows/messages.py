@@ -12,7 +12,7 @@ from shardtune.data.rows.services import part_type, plain_tools, plain_turns, wi
 
 Message = dict[str, Any]
 # What a set of columns would do, and those columns.
-Ways = list[tuple[str, dict[str, str]]]
+Suggestions = list[tuple[str, dict[str, str]]]
 
 MAX_TURNS = 2000
 ROLES = {
@@ -66,17 +66,19 @@ class BadRow(Exception):
 class Unclear(BadRow):
     """A row that `--columns` may make clear. `otherwise` is said if none of the ways reads it."""
 
-    def __init__(self, problem: str, ways: Ways, otherwise: str = "") -> None:
+    def __init__(self, problem: str, ways: Suggestions, otherwise: str = "") -> None:
         super().__init__(problem)
         self.ways, self.otherwise = ways, otherwise
 
 
 def wrong(field: str, value: Any, wanted: str) -> BadRow:
+    """Return the error for a field whose value is not what is `wanted`."""
     found = "missing or empty" if value is None else f"{value!r:.80}"
     return BadRow(f"field {field!r} is {found}, but must be {wanted}")
 
 
 def as_text(value: Any, field: str) -> str:
+    """Return a string, a number or a boolean as text. Raise `BadRow` for anything else, or for invalid Unicode."""
     if not isinstance(value, str):
         if value is None or isinstance(value, dict | list | bytes) or value != value:
             raise wrong(field, None if value != value else value, "text")
@@ -91,11 +93,13 @@ def as_text(value: Any, field: str) -> str:
 
 
 def read_flag(value: Any) -> bool | None:
+    """Return the truth value that a label such as 1, "yes" or "rejected" stands for, or None."""
     text = str(float(value) if isinstance(value, float) else value).strip().lower()
     return _TRUTH.get(re.sub(r"(?<=[a-z])[ -]", "_", text))
 
 
 def as_flag(value: Any, field: str) -> bool:
+    """Return a label's truth value, or raise `BadRow`."""
     flag = read_flag(value)
     if flag is None:
         raise wrong(field, value, "true or false (1 or 0)")
@@ -115,7 +119,7 @@ def _parse(text: str) -> Any:
 
 
 def as_structure(value: Any, field: str) -> Any:
-    """Lists and objects may be given as JSON text, and in a table they have to be."""
+    """Return the value, parsed if it is text. Lists and objects may be given as JSON, and in a table must be."""
     if not isinstance(value, str):
         return value
     try:
@@ -131,6 +135,7 @@ def as_structure(value: Any, field: str) -> Any:
 
 
 def as_list(value: Any, field: str) -> list[Any]:
+    """Return a field as a list. Nothing gives an empty one, and a lone object a list of one."""
     value = as_structure(value, field)
     if value is None or isinstance(value, dict):
         return [value] if value else []
@@ -148,6 +153,7 @@ def to_json(value: Any) -> str:
 
 
 def read_tools(value: Any, field: str) -> list[dict[str, Any]]:
+    """Return a tool list in any service's spelling as OpenAI's: `{"type": "function", "function": {...}}` each."""
     tools = []
     entries = [as_structure(item, f"{field}[{index}]") for index, item in enumerate(as_list(value, field))]
     for index, tool in enumerate(tool for entry in entries for tool in plain_tools(entry)):
@@ -199,7 +205,7 @@ def _is_parts(content: Any) -> bool:
 
 
 def _marks(holder: Any, field: str) -> set[bool]:
-    """Whether a turn, a call or a part of a turn says that it is to be trained."""
+    """Return whether a turn, a call or a part of a turn says that it is to be trained."""
     if not isinstance(holder, dict):
         return set()
     for key in _OTHER_MASKS:
@@ -210,7 +216,10 @@ def _marks(holder: Any, field: str) -> set[bool]:
 
 
 def _with_inferred_marks(turn: Any) -> Any:
-    """The turn with its rarer marks as a `weight`. A `label` that is a number or a mood may be a class, and stays."""
+    """Return the turn with its rarer marks as a `weight`.
+
+    A `label` that is a number or a mood may be a class, and stays.
+    """
     if not isinstance(turn, dict) or _INFERRED_MARKS.keys().isdisjoint(turn):
         return turn
     flags = {key: read_flag(turn[key]) for key in turn.keys() & _INFERRED_MARKS.keys()}
@@ -228,7 +237,7 @@ def _weight(marks: set[bool], field: str) -> dict[str, int]:
 
 
 def _read_message(turn: Any, field: str, tags: Mapping[str, str], unread: dict[str, Any]) -> Message:
-    """A turn that is nothing but calls keeps the role `function_call`."""
+    """Return one turn as templates read it. One that is nothing but calls keeps the role `function_call`."""
     if not isinstance(turn, dict):
         raise wrong(field, turn, "an object with `role` and `content`")
     other_role_key = "from" if "from" in turn else "author" if "author" in turn else "role"
@@ -281,7 +290,9 @@ def check_turn_count(count: int, field: str) -> None:
 def read_messages(
     value: Any, field: str, tags: Mapping[str, str], unread: dict[str, Any], infers_marks: bool = False
 ) -> list[Message]:
-    """`tags` may hold `role_tag` and `content_tag`, the names of a turn's keys, and `role:NAME` for other roles.
+    """Return a field's turns, checked and as chat templates read them.
+
+    `tags` may hold `role_tag` and `content_tag`, the names of a turn's keys, and `role:NAME` for other roles.
 
     Keys of a turn that mean nothing here are added to `unread`.
     """
@@ -301,7 +312,10 @@ def read_messages(
 
 
 def _with_calls(reply: Message, more: Message, field: str) -> Message:
-    """ms-swift gives each call a turn of its own, but the model writes them in one reply, with one stop."""
+    """Return a reply with the calls of the turn after it.
+
+    ms-swift gives each call a turn of its own, but the model writes them in one reply, with one stop.
+    """
     marks = {bool(turn["weight"]) for turn in (reply, more) if "weight" in turn}
     calls = [*reply.get("tool_calls", ()), *more["tool_calls"]]
     return more | reply | {"tool_calls": calls} | _weight(marks, field)

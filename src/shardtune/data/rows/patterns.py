@@ -13,6 +13,7 @@ _ESCAPES = {"{{": "{", "}}": "}", "\\n": "\n", "\\t": "\t", "\\\\": "\\"}
 
 
 def is_empty(value: Any) -> bool:
+    """Return whether a cell holds nothing: None, NaN, blank text, or an empty list or object."""
     if isinstance(value, str):
         return value.strip() in ("", "[]", "{}")
     # NaN, which differs from itself, is how pandas writes an empty cell.
@@ -20,18 +21,22 @@ def is_empty(value: Any) -> bool:
 
 
 def names_in(pattern: str) -> list[str]:
+    """Return the names that stand in braces in a pattern."""
     return [match[1] for match in _PIECE.finditer(pattern) if match[1]]
 
 
 def fill(pattern: str, values: dict[str, Any]) -> str | None:
-    """The pattern with its columns put in, or None if all are empty. Their own text is never read as a pattern."""
+    """Return the pattern with its columns put in, or None if all are empty.
+
+    Their own text is never read as a pattern.
+    """
     if all(map(is_empty, values.values())):
         return None
     return _PIECE.sub(lambda match: as_lines(values[match[1]], match[1]) if match[1] else _ESCAPES[match[0]], pattern)
 
 
 def follow(value: Any, path: list[str], name: str) -> Any:
-    """What a path such as `answers.text.0` names inside a column: keys of objects and places in lists, only."""
+    """Return what a path such as `answers.text.0` names inside a column: keys of objects and places in lists, only."""
     for step in path:
         value = in_cell(value)
         if is_empty(value):
@@ -46,7 +51,7 @@ def follow(value: Any, path: list[str], name: str) -> Any:
 
 
 def texts_in(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
-    """Each text in a value, with the path that leads to it."""
+    """Yield each text in a value, with the path that leads to it."""
     if isinstance(value, str):
         yield path, value
     elif isinstance(value, dict | list):
@@ -55,7 +60,7 @@ def texts_in(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
 
 
 def in_cell(value: Any) -> Any:
-    """A table holds a list or an object as text."""
+    """Return the list or object that a table's cell holds as text, or else the value as it is."""
     if isinstance(value, str) and value.startswith(("[", "{")):
         with suppress(BadRow):
             return as_structure(value, "")
@@ -63,7 +68,7 @@ def in_cell(value: Any) -> Any:
 
 
 def as_lines(value: Any, field: str) -> str:
-    """Text as it is; a list or an object with one item a line."""
+    """Return text as it is; a list or an object with one item a line."""
     if isinstance(value, list):
         return "\n".join(as_lines(item, field) for item in value)
     if isinstance(value, dict):

@@ -10,13 +10,13 @@ from typing import Any
 from shardtune.config.options import Options
 from shardtune.data.reading.limits import StoredClass
 from shardtune.data.rows.advice import as_flag_text, ways_to_read, ways_to_settle
-from shardtune.data.rows.columns import FIRST_OPTION, Column, Layout
+from shardtune.data.rows.columns import FIRST_OPTION, Column, ColumnMapping
 from shardtune.data.rows.fields import Fields
-from shardtune.data.rows.forms import FormReader, Joins, NoForm, Record, Text, Tokens
-from shardtune.data.rows.messages import BadRow, Unclear, Ways, read_flag, wrong
+from shardtune.data.rows.forms import FormReader, NoForm, ParsedRow, RawPrompts, Text, Tokens
+from shardtune.data.rows.messages import BadRow, Suggestions, Unclear, read_flag, wrong
 from shardtune.data.rows.patterns import follow, is_empty
 from shardtune.data.rows.services import plain_row
-from shardtune.data.rows.survey import Survey
+from shardtune.data.rows.survey import DatasetScan
 from shardtune.data.rows.unused import (
     Form,
     could_matter,
@@ -42,13 +42,13 @@ class RowReader:
 
     def __init__(
         self,
-        layout: Layout,
+        layout: ColumnMapping,
         options: Options,
         notes: Counter[str],
-        joins: Joins,
+        joins: RawPrompts,
         every_row: Callable[[], Iterable[Any]],
     ) -> None:
-        self._every_row, self._survey = every_row, Survey(self._all_fields)
+        self._every_row, self._survey = every_row, DatasetScan(self._all_fields)
         self.layout, self.options, self.notes, self.joins = layout, options, notes, joins
         self.infers = options.other_columns == "infer"
         self.keys_seen: dict[str, str] = {
@@ -59,7 +59,8 @@ class RowReader:
         self._names = ChainMap(layout.columns, self.keys_seen)
         self._matches: dict[tuple[str, ...], dict[str, Column]] = {}
 
-    def read(self, row: Any) -> list[Record]:
+    def read(self, row: Any) -> list[ParsedRow]:
+        """Return what a row trains, which may be nothing. Raise `BadRow`, with a `--columns` that works if one does."""
         if not isinstance(row, dict):
             raise BadRow(f"a row must be an object with named fields, not {row!r:.80}")
         try:
@@ -68,7 +69,7 @@ class RowReader:
             raise BadRow(". ".join(filter(None, [str(unclear), *self._advise(row, unclear)]))) from None
 
     def _advise(self, row: dict[str, Any], unclear: Unclear) -> list[str]:
-        """For each purpose, the first of the proposed `--columns` that does read the row."""
+        """Return a sentence for each purpose, with the first of the proposed `--columns` that does read the row."""
         advice: dict[str, str] = {}
         kept = {name: column for name, column in self.layout.columns.items() if name in self.keys_seen}
         for purpose, columns in self._working(row, unclear.ways, kept, _MOST_STEPS):
@@ -76,9 +77,9 @@ class RowReader:
         return list(advice.values()) or [unclear.otherwise]
 
     def _working(
-        self, row: dict[str, Any], ways: Ways, kept: dict[str, str], steps: int
+        self, row: dict[str, Any], ways: Suggestions, kept: dict[str, str], steps: int
     ) -> Iterator[tuple[str, dict[str, str]]]:
-        """The ways that read the row. One that leads to a further question is given with each answer to that."""
+        """Yield the ways that read the row. One that leads to a further question is given with each answer to that."""
         for purpose, columns in ways:
             layout = replace(self.layout, columns=kept | columns)
             try:
@@ -102,13 +103,16 @@ class RowReader:
         return Fields(row, columns, self._names, self.layout.tags, self.infers and supervised)
 
     def _all_fields(self) -> Iterator[Fields]:
-        """A bad row is passed over here, and refused in its own place."""
+        """Yield the fields of every row of the data set.
+
+        A bad row is passed over here, and refused in its own place.
+        """
         for row in self._every_row():
             if isinstance(row, dict):
                 with suppress(BadRow):
                     yield self._fields(row)
 
-    def _read(self, row: dict[str, Any]) -> list[Record]:
+    def _read(self, row: dict[str, Any]) -> list[ParsedRow]:
         fields = self._fields(row)
         if not is_empty(fields.take("media")):
             raise media_error(fields.key("media"))
@@ -124,6 +128,10 @@ class RowReader:
         return records if is_wanted else []
 
     def _match(self, shape: tuple[str, ...]) -> dict[str, Column]:
+        """Return the column of each field for rows with these keys.
+
+        The answer is kept, since most rows have the same.
+        """
         if shape not in self._matches:
             if len(self._matches) >= _MOST_SHAPES:
                 self._matches.clear()
@@ -133,6 +141,7 @@ class RowReader:
         return self._matches[shape]
 
     def _unclear(self, fields: Fields) -> BadRow:
+        """Return the error for a row of no known form."""
         keys, objective = ", ".join(map(repr, list(fields.row)[:40])), self.options.objective
         if self.options.objective_traits.rows == "pairs":
             problem = f"objective {objective} needs the fields 'chosen' and 'rejected', and the row has {keys}"
@@ -152,7 +161,7 @@ class RowReader:
         )
 
     def _is_wanted(self, fields: Fields) -> bool:
-        """Supervised tuning would teach an undesirable reply like any other."""
+        """Return whether to keep the row. Supervised tuning leaves out an undesirable reply, which it would teach."""
         reads_label = self.infers or "label" in self.layout.columns
         if self.options.objective_traits.is_preference or not reads_label or is_empty(fields.values.get("label")):
             return True
@@ -172,7 +181,7 @@ class RowReader:
         return label
 
     def _is_verdict(self, fields: Fields) -> bool:
-        """Whether a false label rejects the reply. In a classifier's data it is one of the classes."""
+        """Return whether a false label rejects the reply. In a classifier's data it is one of the classes."""
         key, label = fields.key("label"), fields.values["label"]
         if "label" in self.layout.columns or key.lower() != "label":
             return True
@@ -183,7 +192,8 @@ class RowReader:
             )
         return meaning == "verdict"
 
-    def _account(self, fields: Fields, record: Record) -> None:
+    def _account(self, fields: Fields, record: ParsedRow) -> None:
+        """Deal with each column that the row's form did not use: pass over it, list it as unused, or refuse it."""
         left = {key: value for key, value in fields.left_over().items() if not is_empty(value)}
         if not left and not fields.unread:
             return
@@ -215,14 +225,14 @@ class RowReader:
 
 
 def _has_no_answer(fields: Fields) -> bool:
-    """Whether the reply is the first of a list that is empty, as for SQuAD's unanswerable questions."""
+    """Return whether the reply is the first of a list that is empty, as for SQuAD's unanswerable questions."""
     column = fields.columns.get("completion")
     if column is None or "completion" in fields or not re.fullmatch(r"\{[^{}]+\.0\}", column.name):
         return False
     return follow(fields.row[column.keys[0]], column.name[1:-1].split(".")[1:-1], column.name) == []
 
 
-def _form(fields: Fields, record: Record) -> Form:
+def _form(fields: Fields, record: ParsedRow) -> Form:
     item = record.items[0]
     if isinstance(item, Tokens):
         return "tokens"
@@ -231,8 +241,8 @@ def _form(fields: Fields, record: Record) -> Form:
     return "exchange" if fields.has_text_prompt else "conversation"
 
 
-def _shown(fields: Fields, record: Record) -> list[str]:
-    """The row's prompt or document as it is given, then all the text that the model is shown."""
+def _shown(fields: Fields, record: ParsedRow) -> list[str]:
+    """Return the row's prompt or document as it is given, then all the text that the model is shown."""
     first = next((fields.values.get(name) for name in ("prompt", "text") if name in fields.used), None)
     shown = [first.strip() if isinstance(first, str) else ""]
     for item in record.items:

@@ -14,7 +14,7 @@ _TEXT_TYPES = ("text", "input_text", "output_text")
 
 
 def _first(holder: Any, *keys: str) -> Any:
-    """The value under the first of the keys that has one. Arrow and pandas fill the others with nulls."""
+    """Return the value under the first of the keys that has one. Arrow and pandas fill the others with nulls."""
     if not isinstance(holder, dict):
         return None
     return next((holder[key] for key in keys if holder.get(key) is not None), None)
@@ -29,7 +29,7 @@ def _objects(value: Any) -> list[dict[str, Any]]:
 
 
 def plain_row(row: dict[str, Any]) -> dict[str, Any]:
-    """A preference row of a service, with its prompt, its chosen and its rejected reply as columns."""
+    """Return a preference row of a service, with its prompt, its chosen and its rejected reply as columns."""
     if "preferred_output" in row and isinstance(row.get("input"), dict):
         return row["input"] | _without(row, "input")
     if "contents" in row and len(scored := _objects(row.get("completions"))) == 2:
@@ -49,14 +49,14 @@ def plain_row(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def plain_system(system: Any) -> Any:
-    """The text of a system prompt that is given as blocks."""
+    """Return the text of a system prompt that is given as blocks."""
     blocks = _objects(_first(system, "parts") or system)
     texts = [block.get("text") for block in blocks if "cachePoint" not in block]
     return "\n".join(map(str, texts)) if texts and all(isinstance(text, str) for text in texts) else system
 
 
 def plain_tools(tool: Any) -> list[Any]:
-    """The functions that one entry of a tool list describes."""
+    """Return the functions that one entry of a tool list describes."""
     if isinstance(group := _first(tool, "functionDeclarations", "function_declarations", "tools"), list):
         return [function for entry in group for function in plain_tools(entry)]
     if isinstance(tool, dict) and tool and tool.keys() <= _TOOL_SETTINGS:
@@ -69,7 +69,10 @@ def plain_tools(tool: Any) -> list[Any]:
 
 
 def with_roles(turns: list[Any]) -> list[Any]:
-    """Vertex's turns may lack a role. One is the model's if it follows the user or a result, and no reply follows."""
+    """Return the turns, each with a role.
+
+    Vertex's turns may lack a role. One is the model's if it follows the user or a result, and no reply follows.
+    """
     named: list[Any] = []
     for index, turn in enumerate(turns):
         if isinstance(turn, dict) and "parts" in turn and not turn.get("role"):
@@ -82,7 +85,7 @@ def with_roles(turns: list[Any]) -> list[Any]:
 
 
 def plain_turns(turn: Any) -> list[Any]:
-    """A turn whose blocks hold reasoning, calls or results: the results as turns of their own, then the rest."""
+    """Split a turn of blocks into turns: one for each tool result, and then one with the text, reasoning and calls."""
     if (refusal := _first(turn, "refusal")) and not turn.get("content"):
         turn = _without(turn, "refusal") | {"content": refusal}
     blocks = _first(turn, "parts", "content")
@@ -149,7 +152,7 @@ def _result(result: Any) -> dict[str, Any]:
 
 
 def part_type(part: dict[str, Any]) -> str:
-    """What a part of a turn holds. Vertex and Bedrock say so by its key."""
+    """Return what a part of a turn holds. Vertex and Bedrock say so by its key."""
     if (kind := part.get("type")) is None:
         kind = "text" if _first(part, "text", "content", "value") is not None else next(iter(part), "text")
     return "text" if kind in _TEXT_TYPES else str(kind)

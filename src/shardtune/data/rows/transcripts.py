@@ -8,7 +8,7 @@ _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
 def read_transcript(prompt: str, reply: str) -> list[Message] | None:
-    """The turns of a prompt and its reply, or None if they are no transcript. The prompt may be empty."""
+    """Return the turns of a prompt and its reply, or None if they are no transcript. The prompt may be empty."""
     if prompt and not prompt.rstrip(" ").endswith("\n\nAssistant:"):
         return None
     before, *pieces = _SPEAKER.split(prompt + reply)

@@ -53,16 +53,18 @@ _MEDIA_VALUE = re.compile(
 
 @lru_cache(maxsize=4096)
 def words_of(key: str) -> tuple[str, ...]:
+    """Return the words of a column's name, in lower case: `createdAt` has "created" and "at"."""
     return tuple(fold(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", str(key))).split("_"))
 
 
 @lru_cache(maxsize=4096)
 def is_bookkeeping(key: str) -> bool:
+    """Return whether a column's name says that it is about the row, as an id, a source or a date is."""
     return words_of(key)[-1] in _BOOKKEEPING or bool(_OTHER_BOOKKEEPING.fullmatch(fold(key)))
 
 
 def is_content(key: str, value: Any, form: Form) -> bool:
-    """Whether a column with a bookkeeping name holds more: `source` may be the text to translate."""
+    """Return whether a column with a bookkeeping name holds more: `source` may be the text to translate."""
     if form == "exchange" and words_of(key)[-1] in _ADDRESSES and isinstance(value, str):
         # A citation has words too, but mostly an address as well.
         return _count_words([value]) >= _WORDS_OF_PROSE * (2 if "://" in value else 1)
@@ -70,11 +72,12 @@ def is_content(key: str, value: Any, form: Form) -> bool:
 
 
 def may_be_class(key: str) -> bool:
+    """Return whether a bookkeeping column, such as `rating`, may be what a text is to be classed by."""
     return words_of(key)[-1] in _CLASSES
 
 
 def is_verdict(key: str, value: Any) -> bool:
-    """Whether the column may say that the reply is not to be trained."""
+    """Return whether the column may say that the reply is not to be trained."""
     if fold(key) in MASK_KEYS:
         return isinstance(value, list) or read_flag(value) is False
     last = words_of(key)[-1]
@@ -84,11 +87,12 @@ def is_verdict(key: str, value: Any) -> bool:
 
 
 def is_material(key: str) -> bool:
+    """Return whether a column's name says that the prompt may depend on it."""
     return words_of(key)[-1] in _MATERIAL | _SHORT_MATERIAL or bool(re.fullmatch(r"(sentence|text)_?\d", fold(key)))
 
 
 def is_options(key: str, value: Any, reply: Any) -> bool:
-    """Whether the column is a list that the reply may choose from."""
+    """Return whether the column is a list that the reply may choose from."""
     value, words = in_cell(value), set(words_of(key))
     if not isinstance(value, list) or len(value) < 2 or not all(isinstance(one, str) for one in value):
         return False
@@ -104,11 +108,15 @@ def is_id(key: str) -> bool:
 
 
 def is_reason(key: str) -> bool:
+    """Return whether a column's name says that it holds reasoning or an explanation."""
     return not _REASONS.isdisjoint([fold(key), *words_of(key)])
 
 
 def refuse_media(key: str, value: Any, form: Form) -> None:
-    """A reply about a picture would be learned as a guess. A document only mentions its pictures' addresses."""
+    """Raise `BadRow` if the column holds or names a picture, a sound or a video.
+
+    A reply about a picture would be learned as a guess. A document only mentions its pictures' addresses.
+    """
     words = words_of(key)
     if form == "tokens" or isinstance(value, bool) or (form == "document" and words[-1] in _MENTIONS):
         return
@@ -127,7 +135,7 @@ def media_error(key: str) -> BadRow:
 
 
 def _is_subject(words: set[str], prompt: str) -> bool:
-    """Whether what is named like a remark may be what the prompt is about."""
+    """Return whether what is named like a remark may be what the prompt is about."""
     stems = "|".join(word.removesuffix("s") for word in words & _REMARKS)
     if re.search(rf"(?i)\b(this|these|following|given) (\w+ )?({stems})", prompt):
         return True
@@ -136,7 +144,7 @@ def _is_subject(words: set[str], prompt: str) -> bool:
 
 
 def _fewest_words(key: str, value: Any, form: Form, shown: list[str]) -> int | None:
-    """How many words that the model is not shown make a column matter. None if no number does."""
+    """Return how many words that the model is not shown make a column matter. None if no number does."""
     name, words = fold(key), set(words_of(key))
     if words & _REMARKS:
         return _WORDS_OF_PROSE if form == "exchange" and _is_subject(words, shown[0]) else None
@@ -157,7 +165,7 @@ def _fewest_words(key: str, value: Any, form: Form, shown: list[str]) -> int | N
 
 
 def could_matter(key: str, value: Any, form: Form, shown: list[str], reply: Any, is_alone: bool) -> bool:
-    """Whether leaving this column out could change what is learned.
+    """Return whether leaving this column out could change what is learned.
 
     `shown` are the texts that the row gives the model, its prompt first. `is_alone` says that the row has no other
     column left over, apart from ids.

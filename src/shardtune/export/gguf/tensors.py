@@ -50,6 +50,7 @@ def check_architecture(config: PreTrainedConfig) -> None:
 
 
 def write_gguf(model: TrainedModel, vocabulary: Vocabulary, path: Path, scheme: str) -> None:
+    """Write the model and its vocabulary as one file, with matrices in `scheme` wherever that can hold them."""
     kinds = {name: _kind(model.shape(name), scheme) for name in model.names}
     try:
         _write(model, vocabulary, path, scheme, kinds)
@@ -111,7 +112,7 @@ def _write(model: TrainedModel, vocabulary: Vocabulary, path: Path, scheme: str,
 
 
 def _keys(model: TrainedModel) -> dict[str, str]:
-    """GGUF's name for each tensor."""
+    """Return GGUF's name for each tensor."""
     config = model.source.config
     names = gguf.get_tensor_name_map(_ARCHITECTURES[config.model_type], config.num_hidden_layers)
     keys = {name: names.get_name(name, (".weight", ".bias")) or "" for name in model.names}
@@ -120,18 +121,22 @@ def _keys(model: TrainedModel) -> dict[str, str]:
 
 
 def _is_interleaved(config: PreTrainedConfig, name: str) -> bool:
-    """llama.cpp's Llama rotates neighbouring pairs of a head's outputs, and Transformers its two halves."""
+    """Return whether llama.cpp wants this tensor's rows in another order.
+
+    llama.cpp's Llama rotates neighbouring pairs of a head's outputs, and Transformers its two halves.
+    """
     return _ARCHITECTURES[config.model_type] == gguf.MODEL_ARCH.LLAMA and (".q_proj." in name or ".k_proj." in name)
 
 
 def _kind(shape: tuple[int, ...], scheme: str) -> Kind:
+    """Return the type to store a tensor in: fp32 for a vector, and fp16 for rows that are not whole Q8_0 blocks."""
     if len(shape) == 1:
         return Kind.F32
     return Kind.F16 if scheme == "q8_0" and shape[1] % 32 else _KINDS[scheme]
 
 
 def _encoded(model: TrainedModel, name: str, kind: Kind) -> np.ndarray:
-    """The bytes of each row."""
+    """Return the tensor in GGUF's type `kind`, as `[rows, bytes]`."""
     shape = model.shape(name)
     data, end = np.empty(math.prod(gguf.quant_shape_to_byte_shape(shape, kind)), np.uint8), 0
     # The base does not lie on Q8_0's levels, so there the nearest level favours neither it nor the update.
@@ -177,7 +182,7 @@ def _add_sizes(writer: gguf.GGUFWriter, config: PreTrainedConfig, vocab_size: in
 
 
 def _llama3_factors(model: TrainedModel) -> np.ndarray | None:
-    """What Llama 3.1 divides each plain RoPE frequency by."""
+    """Return what Llama 3.1 divides each plain RoPE frequency by."""
     config = model.source.config
     if config.rope_parameters["rope_type"] != "llama3":
         return None

@@ -27,6 +27,8 @@ _PRE_TOKENIZERS = {
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """What a GGUF file must know of the run's tokenizer and prompts."""
+
     prompts: Prompts
     templates: str | dict[str, str]
     stop_ids: list[int]
@@ -35,6 +37,7 @@ class Vocabulary:
 
 
 def add_tokenizer(writer: GGUFWriter, vocabulary: Vocabulary, size: int) -> None:
+    """Add `size` tokens, the merges, the special ids and the chat template to a GGUF file's header."""
     prompts, stop_ids = vocabulary.prompts, vocabulary.stop_ids
     tokenizer = prompts.tokenizer
     if not tokenizer.is_fast:
@@ -88,7 +91,7 @@ def add_tokenizer(writer: GGUFWriter, vocabulary: Vocabulary, size: int) -> None
 
 
 def _adds_space(prompts: Prompts) -> bool:
-    """Whether the first text of a conversation gets SentencePiece's leading space."""
+    """Return whether the first text of a conversation gets SentencePiece's leading space."""
     tokenizer, prompt = prompts.tokenizer, prompts.try_text([USER])
     opening = next((token for token in tokenizer.get_added_vocab() if prompt.startswith(token)), "")
     return any(token.startswith("▁") for token in tokenizer.tokenize(opening + "a"))

@@ -99,7 +99,7 @@ _CONDITIONS = {
 
 
 def go_template(learned: TurnFormat, system_prompt: str) -> str:
-    """`system_prompt` stands in where a request has none."""
+    """Return the Go template that renders prompts as `learned`. `system_prompt` stands in where a request has none."""
 
     def before(part: str, previous: str | None = None) -> str:
         seams = [seam for seam in learned.texts if seam.next == part and previous in (None, seam.previous)]
@@ -122,7 +122,10 @@ def go_template(learned: TurnFormat, system_prompt: str) -> str:
 
 
 def go_string(text: str) -> str:
-    """A Modelfile drops unprintable characters and ends at three quotes, so both are escaped."""
+    """Return the text as a Go string.
+
+    A Modelfile drops unprintable characters and ends at three quotes, so both are escaped.
+    """
     escapes = {'"': '\\"', "\\": "\\\\", "\n": "\\n"}
     return '"' + "".join(escapes.get(c, c if c.isprintable() else f"\\U{ord(c):08x}") for c in text) + '"'
 
@@ -132,6 +135,7 @@ def _text(text: str) -> str:
 
 
 def _seam_text(learned: TurnFormat, seam: Seam) -> str:
+    """Return the template code for the text at one seam, with the request's values in place of their marks."""
     style = learned.system_style_with_tools if seam.has_tools else learned.styles["system"]
     separator = "{{ if $index }}" + _text(learned.tool_separator) + "{{ end }}"
     slots = {
@@ -148,7 +152,10 @@ def _fill(template: str, **values: str) -> str:
 
 
 def _choice(texts: dict[Seam, str], fields: list[str]) -> str:
-    """Branches on the fields that matter. A seam that was never seen gets the text of the most ordinary one."""
+    """Return template code that picks a seam's text, branching only on the `fields` that matter.
+
+    A seam that was never seen gets the text of the most ordinary one.
+    """
     if len(set(texts.values())) <= 1:
         return next(iter(texts.values()), "")
     groups: defaultdict[str | bool, dict[Seam, str]] = defaultdict(dict)
@@ -163,6 +170,8 @@ def _choice(texts: dict[Seam, str], fields: list[str]) -> str:
 
 
 def _tool_definitions(learned: TurnFormat) -> str:
+    """Return the sub-templates that write tools and arguments as JSON, spaced as the chat template does."""
+
     def spacing(depth: int, indent: int | None) -> dict[str, str]:
         if not indent:
             return {"open": "", "comma": ", ", "close": ""}

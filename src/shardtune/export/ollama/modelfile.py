@@ -24,7 +24,7 @@ class Modelfile:
 
 
 def modelfile(model: str, prompts: Prompts, stop_ids: list[int]) -> Modelfile:
-    """`model` is the path of the weights, from the Modelfile's folder."""
+    """Return the Modelfile for the weights at `model`, a path from the Modelfile's own folder."""
     tokenizer, system_prompt = prompts.tokenizer, prompts.system_prompt or ""
     learned = learn_format(Prompts(tokenizer, None))
     if prompts.adds_bos:
@@ -33,7 +33,7 @@ def modelfile(model: str, prompts: Prompts, stop_ids: list[int]) -> Modelfile:
             seam: text.removeprefix(bos) if seam.previous == "start" else text for seam, text in learned.texts.items()
         }
         learned = replace(learned, texts=texts)
-    tool_limits = learned.tool_limits + [_TOOL_FIELDS] * learned.has_tools
+    tool_limits = [*learned.tool_limits, _TOOL_FIELDS] if learned.has_tools else learned.tool_limits
     lines = [f"# Ollama's prompt is not the trained one for {limit}." for limit in learned.limits + tool_limits]
     lines.append(f'FROM "{model}"' if " " in model else f"FROM {model}")
     # What SYSTEM cannot hold is the template's default instead.
@@ -42,4 +42,5 @@ def modelfile(model: str, prompts: Prompts, stop_ids: list[int]) -> Modelfile:
     lines += [f'SYSTEM """{system_prompt}"""'] if system_prompt and is_held else []
     stops = tokenizer.convert_ids_to_tokens(stop_ids)
     lines += [f'PARAMETER stop "{token}"' for token in stops if token and token.isprintable()]
-    return Modelfile("\n".join(lines) + "\n", learned.limits + tool_limits * prompts.used_tools)
+    relevant_limits = learned.limits + tool_limits if prompts.used_tools else learned.limits
+    return Modelfile("\n".join(lines) + "\n", relevant_limits)

@@ -57,6 +57,8 @@ class Seam(NamedTuple):
 
 @dataclass
 class TurnFormat:
+    """A chat template as data: the text at each seam, and how each role's content is written."""
+
     texts: dict[Seam, str] = field(default_factory=dict)
     # For each role, what happens to its content: `plain`, `trimmed`, `left-trimmed` or `escaped`.
     styles: dict[str, str] = field(default_factory=dict)
@@ -76,7 +78,7 @@ class TurnFormat:
 
 
 def learn_format(prompts: Prompts) -> TurnFormat:
-    """`prompts` must have no system prompt of its own."""
+    """Render sample conversations and return the table that they show. `prompts` must have no system prompt."""
     learned = TurnFormat()
     learned.limits += [name for name, chats in _CHATS.items() if not _learn(learned, prompts, chats, None)]
     listing = _tool_listing(learned, prompts)
@@ -100,7 +102,7 @@ def _text(index: int) -> str:
 
 
 def _call_id(index: int) -> str:
-    """Nine characters, as Mistral's templates demand."""
+    """Return the mark for a call's id. It has nine characters, as Mistral's templates demand."""
     return f"Zq{index:02}idxqZ"
 
 
@@ -109,6 +111,7 @@ def _arguments(index: int) -> dict[str, Any]:
 
 
 def _messages(parts: list[str], has_system: bool = False) -> list[Message]:
+    """Return a conversation of these parts, in which each text is a mark with its index."""
     messages: list[Message] = [{"role": "system", "content": SYSTEM}] * has_system
     unanswered = []
     for index, part in enumerate(parts):
@@ -142,20 +145,23 @@ def _learn(learned: TurnFormat, prompts: Prompts, chats: list[str], listing: str
                 text = text.replace(json.dumps(_arguments(index - 1)), ARGUMENTS)
                 text = text.replace(_call_id(call_of[index - 1]), CALL_ID)
             seam = Seam(part, previous, bool(listing), has_system, _place(parts, index), parts[0])
-            if bool(found) == (part == "end") or _MARK.search(text) or texts.setdefault(seam, text) != text:
+            is_part_in_place = not found if part == "end" else bool(found)
+            # The text before a part must hold no other part, and be the same wherever this seam occurs.
+            if not is_part_in_place or _MARK.search(text) or texts.setdefault(seam, text) != text:
                 return False
     learned.texts = texts
     return True
 
 
 def _place(parts: list[str], index: int) -> str:
+    """Return the `Seam.place` of the part at `index`."""
     if index >= len(parts) - 1:
         return "last"
     return "earlier" if "user" in parts[index + 1 :] else "question" if parts[index] == "user" else "answer"
 
 
 def _tool_listing(learned: TurnFormat, prompts: Prompts) -> str | None:
-    """The text of the whole list, if the template writes each tool as JSON."""
+    """Return the text of the whole list, if the template writes each tool as JSON."""
     text = prompts.try_text(_messages(["user"]), _TOOLS)
     for indent in (None, 2, 4):
         first, second = (re.escape(json.dumps(tool, indent=indent)) for tool in _TOOLS)
@@ -166,6 +172,8 @@ def _tool_listing(learned: TurnFormat, prompts: Prompts) -> str | None:
 
 
 def _learn_styles(learned: TurnFormat, prompts: Prompts) -> None:
+    """Find out what the template does to white space, quotes and earlier reasoning in each role's content."""
+
     def becomes(chat: str, mark: str, content: str, shown: str, tools: list[Any] | None = None) -> bool:
         messages = _messages(chat.split(), has_system=True)
         changed = [turn | {"content": content} if turn["content"] == mark else turn for turn in messages]
