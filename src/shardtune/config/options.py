@@ -41,15 +41,15 @@ class ModelOptions(_Group):
     adapter: str | None = option(
         None, "A run, checkpoint or PEFT adapter (`NAME@REVISION` on the hub) to start from. Its shape applies."
     )
-    lora_r: int = option(16, "The rank of the adapters.", ge=1)
-    lora_alpha: float = option(32, "Adapters are scaled by alpha / rank.", gt=0)
+    lora_r: int = option(16, "LoRA's rank, r: the inner size of each adapter.", ge=1)
+    lora_alpha: float = option(32, "Adapters are scaled by alpha / r.", gt=0)
     lora_dropout: float = option(0.0, "Dropout on the adapters' input.", ge=0, lt=1)
     lora_target_modules: list[str] = option(
         ["all-linear"],
         "Modules that get adapters, by name or regular expression. `all-linear` leaves out the head and routers.",
     )
     lora_modules_to_save: list[str] = option([], "Modules trained whole, beside the adapters.")
-    use_rslora: bool = option(False, "Scale adapters by alpha / sqrt(rank).")
+    use_rslora: bool = option(False, "Scale adapters by alpha / sqrt(r).")
     use_dora: bool = option(False, "Train each output's magnitude apart from its direction (DoRA).")
     added_tokens: list[str] = option([], "Special tokens to add to the vocabulary. Their embeddings are trained.")
 
@@ -112,7 +112,9 @@ class TrainingOptions(_Group):
         "The weight of the experts' load-balancing loss. Default: the model's if routers are trained, else 0.",
         ge=0,
     )
-    batch_size: int | None = option(None, "Examples in one optimizer step, over all ranks. Default: 8.", ge=1)
+    batch_size: int | None = option(
+        None, "Examples in one optimizer step, over all ranks. Gradient accumulation is automatic. Default: 8.", ge=1
+    )
     batch_tokens: int | None = option(None, "Tokens in one optimizer step, instead of `batch_size`.", ge=1)
     num_train_epochs: float = option(3, "Passes over the data.", gt=0)
     max_steps: int | None = option(None, "Optimizer steps. Overrides `num_train_epochs`.", ge=1)
@@ -159,12 +161,12 @@ class TrainingOptions(_Group):
 class HardwareOptions(_Group):
     """Hardware (these change speed and memory, never the result)"""
 
-    nproc: int | None = option(None, "Ranks to start here. Default: every visible GPU, else 1.", ge=1)
+    nproc: int | None = option(None, "Processes (ranks) to start here. Default: every visible GPU, else 1.", ge=1)
     layout: Literal["auto", "replicate", "shard", "hybrid"] = option(
         "auto", "A copy of the base on each rank, one copy over all ranks, or one copy on each node."
     )
     offload: Switch = option("auto", "Keep weights in host memory until they are used.")
-    recompute: Switch = option("auto", "Recompute activations in the backward pass instead of keeping them.")
+    recompute: Switch = option("auto", "Gradient checkpointing: recompute activations in the backward pass.")
     pack_tokens: int | None = option(None, "Tokens in one forward pass on one rank. Default: planned.", ge=1)
     share_prefixes: bool = option(True, "Compute tokens that start several examples once, where that is exact.")
     compile: Switch = option("auto", "Compile the element-wise kernels. `auto` does when the run is long enough.")
