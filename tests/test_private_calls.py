@@ -19,7 +19,7 @@ from tests.support.models import byte_tokenizer
 
 SOURCE = Path(__file__).parents[1] / "src/shardtune"
 # The modules of Transformers that its documentation covers. PyTorch marks its own private ones with an underscore.
-DOCUMENTED = {"modeling_layers", "modeling_outputs", "optimization", "pytorch_utils"}
+DOCUMENTED = {"modeling_layers", "modeling_outputs", "optimization", "pytorch_utils", "utils", "utils.logging"}
 # Attributes with an underscore that belong to Python or to another library.
 OF_OTHER_LIBRARIES = {"_asdict", "_fields", "_make", "_replace", "_exit", "_current_frames", "_fingerprint", "_cells"}
 
@@ -186,7 +186,7 @@ def private_uses(tree, inherited=frozenset()):
                 children = node.orelse
             case ast.Call(func=ast.Name(id="getattr" | "hasattr" | "setattr"), args=[_, ast.Constant(value=name), *_]):
                 names = [name] if is_private(name) and name not in ignored else []
-            case ast.Attribute(attr=name):
+            case ast.Attribute(attr=name) if any(is_private(getattr(part, "attr", "")) for part in ast.walk(node)):
                 root, _, rest = ast.unparse(node).partition(".")
                 path = f"{imports.get(root)}.{rest}"
                 if re.fullmatch(r"[\w.]+", path) and is_private_path(path) and any(map(is_private, rest.split("."))):
