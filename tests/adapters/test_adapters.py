@@ -102,7 +102,9 @@ def steps_with_three_slabs(cases):
 def on_two_ranks(cases):
     """Every other case also shards its adapters, and recomputes."""
     sharded = {"placement": {"shard_adapters": True, "recompute_layers": 1}}
-    arguments = [case | (sharded if index % 2 else {}) for index, case in enumerate(cases.values())]
+    # The reference takes one example at a time, so it cannot have a loss over the whole step.
+    unbalanced = {"router_aux_loss_coef": 0}
+    arguments = [case | unbalanced | (sharded if index % 2 else {}) for index, case in enumerate(cases.values())]
     return dict(zip(cases, run_ranks(2, steps_with_three_slabs, arguments)[0], strict=True))
 
 

@@ -62,7 +62,7 @@ def test_new_tokens_load_in_peft_and_transformers(snug, tmp_path):
 def test_a_blank_token_is_trained_and_named(snug, tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", ending_with(END_OF_TURN, 7))
     result = run_cli("train", *flags(model=snug, dataset=data, output_dir=tmp_path / "out", max_steps=1, **STEADY))
-    assert "blank embeddings for <|im_end|>" in result.stderr
+    assert "The base has never learned <|im_end|>" in result.stderr
     embedding = load_reference(snug, tmp_path / "out").get_input_embeddings()
     assert embedding(torch.tensor([END_OF_TURN])).abs().mean().item() == pytest.approx(1e-3, rel=0.05)
 

@@ -40,7 +40,7 @@ class PackedModel(nn.Module):
         self.transform: LogitTransform | None = None
         vocabulary = model.get_output_embeddings().tokens
         self._probe = torch.tensor(np.resize(np.float32(_PROBE_LOGITS), vocabulary), device=device).view(1, 1, -1)
-        # A balancing loss would depend on how the step is cut into packs.
+        # Transformers' own balancing loss would depend on how the step is cut into packs.
         for switch in ("output_router_logits", "output_attentions", "output_hidden_states"):
             if getattr(model.config.get_text_config(), switch, False):
                 setattr(model.config.get_text_config(), switch, False)
