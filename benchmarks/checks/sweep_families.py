@@ -79,7 +79,7 @@ def check_switch(family: str, change: dict[str, bool]) -> None:
     except Exception:  # Refused, or Transformers does not run it either.
         return
     assert (other - alone[0])[:-3].abs().max() < 1e-3, f"not causal with {change}"
-    if (packing := packing_for(config, share_prefixes=True)).padding_free:
+    if (packing := packing_for(config, share_prefixes=True).for_length(1 + max(map(torch.numel, ids)))).padding_free:
         examples = [Example((TokenSequence(*[np.append(tokens, 0)] * 2),)) for tokens in ids]
         pack = build_pack(examples, [0, 1], packing)
         fuse_modules(model)

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 from shardtune.adapters.names import logical_name, peft_key
 from shardtune.data.packs import build_pack
 from shardtune.model.fusion import fuse_modules, is_fused
-from shardtune.model.recurrent_checks import has_convolution
+from shardtune.model.token_mixers import mixes_tokens
 from shardtune.training.result_files import ResultFiles
 from tests.support.commands import run_ranks
 from tests.support.families import tiny_family
@@ -19,6 +19,8 @@ from tests.support.models import token_rows
 ROWS = token_rows(3, prefix=9, shortest=3, longest=40) + token_rows(2, seed=1, prefix=2, shortest=3, longest=9)
 ROWS += [{name: [*values[:11], 5, 6, 7] for name, values in ROWS[0].items()}]
 GROUPED = {"linear_num_key_heads": 2}
+DENSE = {"indexer_budget": 64}
+N_GRAMS = {"ple_layer_ids": [1], "eos_token_id": 2, "ngram_vocab_size_base": 50}
 RECOMPUTED = {"placement": {"recompute_layers": 2}}
 FULL = {"tune": "full"}
 # By name: the family, changes to its config, and options.
@@ -27,6 +29,9 @@ CASES = {
     "qwen3_5, full": ("qwen3_5_text", GROUPED, FULL),
     "qwen3_5_moe": ("qwen3_5_moe_text", {}, {}),
     "qwen3_next": ("qwen3_next", GROUPED, {}),
+    "qwen4": ("qwen4_text", DENSE | {"output_gate_type": "sigmoid"}, {}),
+    "qwen4, with rows beyond its budget": ("qwen4_text", {"indexer_budget": 16}, RECOMPUTED),
+    "qwen4_moe": ("qwen4_moe_text", DENSE | N_GRAMS, RECOMPUTED),
     "nemotron_h": ("nemotron_h", {"n_groups": 2}, RECOMPUTED),
     "nemotron_h, full": ("nemotron_h", {"n_groups": 2, "time_step_limit": (0.1, 0.9)}, FULL),
     "granitemoehybrid": ("granitemoehybrid", {"mamba_n_groups": 2}, {}),
@@ -56,7 +61,11 @@ def long_memory_model(folder, family, **changes):
 @torch.no_grad()
 def change_of_others(trainer, examples):
     """Return how far other tokens in the first example of a pack move the log-probabilities of the rest."""
-    pack = build_pack(examples, list(range(len(examples))), trainer.model.packing)
+    packing = trainer.model.packing
+    chosen = [
+        place for place, example in enumerate(examples) if packing.for_length(len(example.sequences[0])).padding_free
+    ]
+    pack = build_pack(examples, chosen, packing)
     before = trainer.model(pack)
     own_rows = pack.paths[0][~torch.isin(torch.tensor(pack.paths[0]), torch.tensor(pack.paths[1])).numpy()]
     pack.input_ids[0, own_rows] += 1
@@ -75,8 +84,8 @@ def step_of(model, output, **settings):
     gradients = {}
     for name, parameter in trainer.optimizer.parameters.items():
         key = logical_name(name) if "tune" in settings else peft_key(name, trainer.prepared.tuning.target_parameters)
-        grad = parameter.grad
-        gradients[key] = (grad.full_tensor() if hasattr(grad, "full_tensor") else grad).numpy().copy()
+        if (grad := parameter.grad) is not None:
+            gradients[key] = (grad.full_tensor() if hasattr(grad, "full_tensor") else grad).numpy().copy()
     ResultFiles(trainer.prepared, run.data).save_model(output)
     return metrics | {
         "gradients": gradients,
@@ -107,9 +116,12 @@ def test_loss_and_every_gradient_match(results, name):
     reference = load_reference(*[case["output"]] if "tune" in case else [case["model"], case["output"]])
     assert_same_step(step, reference_step(reference, ROWS))
     expected = {key.replace(".default", ""): value.grad for key, value in reference.named_parameters()}
+    expected = {key: grad for key, grad in expected.items() if grad is not None}
+    # Choosing keys has no gradient.
+    assert expected.keys() == {key for key in step["gradients"] if ".indexer." not in key}
     errors = {
-        key: ((torch.tensor(grad) - expected[key]).norm() / expected[key].norm()).item()
-        for key, grad in step["gradients"].items()
+        key: ((torch.tensor(step["gradients"][key]) - grad).norm() / grad.norm()).item()
+        for key, grad in expected.items()
     }
     assert max(errors.values()) < 1e-4, errors
 
@@ -125,7 +137,7 @@ def test_padded_batches_and_generation_are_unchanged(family, tmp_path):
     folder = long_memory_model(tmp_path, family)
     plain, fused = (AutoModelForCausalLM.from_pretrained(folder) for _ in range(2))
     fuse_modules(fused)
-    assert {is_fused(module) for module in fused.modules() if has_convolution(module)} == {True}
+    assert {is_fused(module) for module in fused.modules() if mixes_tokens(module)} == {True}
     ids = torch.randint(3, 259, (3, 12), generator=torch.Generator().manual_seed(0))
     inputs = {"input_ids": ids, "attention_mask": (torch.arange(12) >= torch.tensor([[0], [5], [1]])).long()}
     found, expected = (model(**inputs, use_cache=False).logits[:, 5:] for model in (fused, plain))

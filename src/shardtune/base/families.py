@@ -57,6 +57,7 @@ _TABLE: list[tuple[Family, str]] = [
     (Family(overflows_fp16=True), "gemma3n"),
     # Hybrids of attention and recurrent layers.
     (Family(padding_free=True), "bamba granitemoehybrid lfm2 lfm2_moe lfm2_vl qwen3_next"),
+    (Family(padding_free=True), "qwen4 qwen4_exp qwen4_exp_text qwen4_moe qwen4_moe_text qwen4_text"),
     (Family(padding_free=True, overflows_fp16=True), "qwen3_5 qwen3_5_text qwen3_5_moe qwen3_5_moe_text"),
     # Mamba's fused kernel skips `out_proj`.
     (Family(padding_free=True, without_adapters="out_proj"), "falcon_h1 nemotron_h"),
@@ -133,7 +134,9 @@ def packing_for(config: PreTrainedConfig, share_prefixes: bool) -> Packing:
     is_unusual = family(text.model_type).has_sinks or getattr(text, "attn_logit_softcapping", None)
     padding_free = family(config.model_type).padding_free and family(text.model_type).padding_free
     padding_free = padding_free and not (is_unusual and getattr(text, "attention_dropout", 0))
-    return Packing(padding_free, padding_free and share_prefixes, rope_bucket)
+    # Beyond its budget, Qwen4's indexer breaks ties between keys in a way that depends on the sequence's length.
+    longest_packed = getattr(text, "indexer_budget", None)
+    return Packing(padding_free, padding_free and share_prefixes, rope_bucket, longest_packed)
 
 
 def _rope_bucket(rope: dict[str, Any], config: PreTrainedConfig, length: int) -> Hashable:

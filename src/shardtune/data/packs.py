@@ -28,6 +28,16 @@ class Packing:
     shares_prefixes: bool = True
     # Where the longest position picks the rotary frequencies, only lengths of one bucket can run together.
     rope_bucket: Callable[[int], Hashable] = no_rope_scaling
+    # An example with a longer sequence gets a pack of its own. Sparse attention is dense up to this length.
+    longest_packed: int | None = None
+
+    def one_example_a_pack(self) -> "Packing":
+        return replace(self, padding_free=False, shares_prefixes=False)
+
+    def for_length(self, length: int) -> "Packing":
+        """Return the packing of examples whose longest sequence has `length` tokens."""
+        return self if self.longest_packed is None or length <= self.longest_packed else self.one_example_a_pack()
+
     # Also run the tokens that no label sees, for a loss that counts every token.
     keeps_every_token: bool = False
 
@@ -36,7 +46,7 @@ class Packing:
 class Pack:
     """The input of one forward pass, and how to read its output. A "row" is a token's place in the flattened input."""
 
-    # `[batch, length]`. The batch is 1 if the model is padding-free.
+    # `[batch, length]`. The batch is 1 if the pack is padding-free.
     input_ids: np.ndarray
     position_ids: np.ndarray
     # For each segment, the rows of its whole sequence, and how many of them are its own and not a shared prefix.
@@ -51,6 +61,7 @@ class Pack:
     token_predictions: np.ndarray
     # The places, among the step's examples, of those whose sequences these are. Empty on a rank without work.
     examples: list[int]
+    padding_free: bool = True
 
 
 class _Layout(NamedTuple):
@@ -67,11 +78,14 @@ def deal_packs(examples: Sequence[Example], rank: int, ranks: int, pack_tokens: 
     """Return this rank's packs. Every rank gets the same number, so that all take part in every collective."""
     buckets = defaultdict(list)
     for index, example in enumerate(examples):
-        buckets[packing.rope_bucket(max(map(len, example.sequences)))].append(index)
+        length = max(map(len, example.sequences))
+        buckets[packing.for_length(length), packing.rope_bucket(length)].append(index)
     groups = []
-    for members in buckets.values():
-        inputs = [[_needed_tokens(sequence, packing) for sequence in examples[index].sequences] for index in members]
-        for group in _group_into_packs(inputs, ranks, pack_tokens, packing):
+    for (their_packing, _), members in buckets.items():
+        inputs = [
+            [_needed_tokens(sequence, their_packing) for sequence in examples[index].sequences] for index in members
+        ]
+        for group in _group_into_packs(inputs, ranks, pack_tokens, their_packing):
             groups.append([members[place] for place in group])
     packs = [build_pack(examples, group, packing) for group in groups[rank::ranks]]
     if len(packs) * ranks < len(groups):
@@ -83,6 +97,7 @@ def deal_packs(examples: Sequence[Example], rank: int, ranks: int, pack_tokens: 
 def build_pack(examples: Sequence[Example], chosen: list[int], packing: Packing) -> Pack:
     """Lay out the examples at the places `chosen` as one pack."""
     sequences = [sequence for index in chosen for sequence in examples[index].sequences]
+    packing = packing.for_length(max(map(len, sequences)))
     inputs = [_needed_tokens(sequence, packing) for sequence in sequences]
     layout = _as_prefix_tree(inputs, packing) if packing.padding_free else _as_padded_batch(inputs)
 
@@ -108,6 +123,7 @@ def build_pack(examples: Sequence[Example], chosen: list[int], packing: Packing)
         prediction_labels=distinct & 0xFFFFFFFF,
         token_predictions=token_predictions,
         examples=chosen,
+        padding_free=packing.padding_free,
     )
 
 

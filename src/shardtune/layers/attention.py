@@ -78,6 +78,9 @@ def _attention_function(
     **arguments: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Attend as Transformers' interface does: `[batch, heads, length, size]` to `[batch, length, heads, size]`."""
+    if pack is None and "indices" in arguments and not arguments.get("output_attentions"):
+        # Sparse attention comes here with the sequences that are too long to pack, whose scores would not fit.
+        return _ATTENTION_FUNCTIONS["sdpa"](module, query, key, value, attention_mask, **arguments)
     if pack is None:
         # Only a family's own function is sure to have its sinks and its soft cap.
         own_function = sys.modules[type(module).__module__].eager_attention_forward

@@ -1,6 +1,6 @@
 """Forward passes for the layers that carry a state from token to token: Gated DeltaNet, Mamba2 and LFM2's convolution.
 
-Each takes `[tokens, width]` and keeps the sequences of a pack apart. `model/recurrent_checks.py` decides which modules
+Each takes `[tokens, width]` and keeps the sequences of a pack apart. `model/token_mixers.py` decides which modules
 get them.
 """
 

@@ -1,6 +1,7 @@
 """Checking by numbers that two forward passes compute the same, on a small copy of a module with random weights."""
 
 import copy
+import inspect
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -8,7 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardtune.kernels.settings import KernelSettings
 from shardtune.layers.linear import Projection
+
+# Returns the forward pass for a module like the one that was checked.
+Fuse = Callable[[nn.Module, KernelSettings], Callable[..., Any]]
 
 # One input of each size. The small one shows a norm's epsilon, and the large ones a clamp.
 INPUT_SCALES = (1e-3, 1.0, 30.0, 1e4)
@@ -18,6 +23,11 @@ _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 def is_linear(module: object) -> bool:
     return isinstance(module, Projection | nn.Linear)
+
+
+def argument_names(module: nn.Module) -> list[str]:
+    parameters = inspect.signature(module.forward).parameters.values()
+    return [parameter.name for parameter in parameters if parameter.kind != parameter.VAR_KEYWORD]
 
 
 def describe(module: Any) -> Hashable:

@@ -5,7 +5,6 @@ So a change in Transformers can cost speed, but cannot change a result.
 """
 
 import copy
-import inspect
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -20,11 +19,17 @@ from shardtune.kernels.activation import ACTIVATIONS, Activation, gated
 from shardtune.kernels.settings import EAGER, KernelSettings
 from shardtune.layers.attention import CACHE_ARGUMENTS, run_attention
 from shardtune.layers.fused import run_mlp, run_norm
-from shardtune.model.equivalence import INPUT_SCALES, agree, checking, describe, is_linear, small_copy
-from shardtune.model.recurrent_checks import check_recurrent, has_convolution
-
-# Returns the forward pass for a module like the one that was checked.
-Fuse = Callable[[nn.Module, KernelSettings], Callable[..., Any]]
+from shardtune.model.equivalence import (
+    INPUT_SCALES,
+    Fuse,
+    agree,
+    argument_names,
+    checking,
+    describe,
+    is_linear,
+    small_copy,
+)
+from shardtune.model.token_mixers import check_mixer, mixes_tokens
 
 _WIDTH, _LENGTH = 16, 3
 # Some families scale their queries only beyond a long context.
@@ -73,9 +78,9 @@ def report_fusion(layers: list[nn.Module]) -> FusionReport:
 
 
 def _check_for(module: nn.Module) -> Callable[[Any], Fuse | None] | None:
-    """Return the check for a module that has the parts of a norm, a gated MLP, an attention or a recurrent layer."""
-    if has_convolution(module):
-        return check_recurrent
+    """Return the check for a module that has the parts of a norm, a gated MLP, an attention layer or a token mixer."""
+    if mixes_tokens(module):
+        return check_mixer
     linears = {name for name, child in module.named_children() if is_linear(child)}
     if linears == {"q_proj", "k_proj", "v_proj", "o_proj"}:
         return _check_attention
@@ -85,13 +90,8 @@ def _check_for(module: nn.Module) -> Callable[[Any], Fuse | None] | None:
     return _check_norm if shapes == {"weight": 1} and not any(module.children()) else None
 
 
-def _argument_names(module: nn.Module) -> list[str]:
-    parameters = inspect.signature(module.forward).parameters.values()
-    return [parameter.name for parameter in parameters if parameter.kind != parameter.VAR_KEYWORD]
-
-
 def _check_norm(norm: Any) -> Fuse | None:
-    if len(_argument_names(norm)) != 1:
+    if len(argument_names(norm)) != 1:
         return None
     small = small_copy(norm, {})
     epsilon = norm.eps if hasattr(norm, "eps") else norm.variance_epsilon
@@ -106,7 +106,7 @@ def _check_norm(norm: Any) -> Fuse | None:
 
 
 def _check_mlp(mlp: Any) -> Fuse | None:
-    if len(_argument_names(mlp)) != 1:
+    if len(argument_names(mlp)) != 1:
         return None
     inner = 2 * _WIDTH
     small = small_copy(mlp, {"gate_proj": (_WIDTH, inner), "up_proj": (_WIDTH, inner), "down_proj": (inner, _WIDTH)})
@@ -132,7 +132,7 @@ def _record(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, *
 def _check_attention(attention: Any) -> Fuse | None:
     """Compare the tensors that reach the attention function, and the output."""
     rope = getattr(attention.config, "rope_parameters", None) or {}
-    if not set(_argument_names(attention)) <= _ATTENTION_ARGUMENTS or rope.get("partial_rotary_factor", 1) != 1:
+    if not set(argument_names(attention)) <= _ATTENTION_ARGUMENTS or rope.get("partial_rotary_factor", 1) != 1:
         return None
     shapes = {name: (_WIDTH, getattr(attention, name).out_features) for name in ("q_proj", "k_proj", "v_proj")}
     small = small_copy(attention, shapes | {"o_proj": (attention.o_proj.in_features, _WIDTH)})

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,7 +20,7 @@ from shardtune.layers.attention import PackInputs, allow_packs, masks_for_a_pack
 from shardtune.layers.overrides import overriding
 from shardtune.model.decoder import decoder_layers
 from shardtune.model.fusion import is_fused
-from shardtune.model.recurrent_checks import has_convolution
+from shardtune.model.token_mixers import mixes_tokens
 
 # Small enough that a cap leaves the first unchanged, and large enough that it flattens the last.
 _PROBE_LOGITS = (2.0**-20, -3.0, 40.0, -500.0, 2.0**40)
@@ -83,7 +82,7 @@ class PackedModel(nn.Module):
         return head_inputs[-1].flatten(0, 1)
 
     def _pack_arguments(self, pack: Pack) -> dict[str, Any]:
-        if not self.packing.padding_free:
+        if not pack.padding_free:
             return {}
         segments = Segments(pack.paths, pack.own_counts, self.device)
         scored_rows = upload(np.unique(pack.prediction_rows), self.device)
@@ -104,7 +103,7 @@ class PackedModel(nn.Module):
 
 def _token_mixers(layer: nn.Module) -> list[nn.Module]:
     """Return the modules of a decoder layer in which tokens meet outside the attention function."""
-    return [module for module in layer.modules() if has_convolution(module)]
+    return [module for module in layer.modules() if mixes_tokens(module)]
 
 
 def _without_leaks(packing: Packing, model: PreTrainedModel) -> Packing:
@@ -114,7 +113,7 @@ def _without_leaks(packing: Packing, model: PreTrainedModel) -> Packing:
     if not (packing.padding_free and unfused):
         return packing
     notice(f"Examples run one at a time, since {', '.join(unfused)} could not be matched with shardtune's own code.")
-    return replace(packing, padding_free=False, shares_prefixes=False)
+    return packing.one_example_a_pack()
 
 
 def _pass_pack_on(layer_forward: Callable[..., Any], mixers: list[nn.Module], *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,7 @@
-"""Checking by numbers that a recurrent layer's own code computes what one of `layers/recurrent.py` does."""
+"""The modules in which tokens meet outside the attention function, and which of them can take a pack.
+
+A recurrent layer can, once its own code has agreed by numbers with one of the forward passes in `layers/recurrent.py`.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,21 +15,49 @@ from transformers.utils import logging
 
 from shardtune.kernels.recurrent.gated_norm import GatedNorm
 from shardtune.kernels.settings import EAGER
+from shardtune.layers.attention import CACHE_ARGUMENTS
+from shardtune.layers.qwen4 import run_indexer, run_ngram_layer
 from shardtune.layers.recurrent import Mixer, gated_delta_net, mamba2, run_recurrent, short_convolution
-from shardtune.model.equivalence import agree, is_linear, small_copy
+from shardtune.model.equivalence import Fuse, agree, argument_names, is_linear, small_copy
 
 _WIDTH, _LENGTH, _STATE_SIZE = 16, 7, 4
 # With larger inputs, the rounding of Transformers' own sums of decays would pass the tolerance.
 _INPUT_SCALES = (1e-2, 1.0, 5.0)
+_RECURRENT_ARGUMENTS = {"hidden_states", "attention_mask", "cache_params", "seq_idx"}
 
 
-def has_convolution(module: nn.Module) -> bool:
-    """Return whether `module` mixes tokens through a convolution of its own, as each kind of recurrent layer does."""
-    return any(isinstance(child, nn.Conv1d) for child in module.children())
+def mixes_tokens(module: nn.Module) -> bool:
+    """Return whether `module` is an indexer, or has a convolution of its own as each kind of recurrent layer does."""
+    return hasattr(module, "index_qk_proj") or any(isinstance(child, nn.Conv1d) for child in module.children())
 
 
-def check_recurrent(module: Any) -> Callable[..., Any] | None:
-    """Return how to fuse a module that `has_convolution`, or None if none of our forward passes agrees with it."""
+def check_mixer(module: Any) -> Fuse | None:
+    """Return how to fuse a module that `mixes_tokens`, or None if none of our forward passes does what it does."""
+    if hasattr(module, "index_qk_proj"):
+        return (lambda indexer, _: partial(run_indexer, indexer)) if _picks_every_key(module) else None
+    names = [name for name in argument_names(module) if name not in CACHE_ARGUMENTS]
+    if names == ["hidden_states", "input_ids", "conv_mask"]:
+        # This runs the module's own code, so there is nothing to compare.
+        return lambda layer, _: partial(run_ngram_layer, layer)
+    return _check_recurrent(module) if set(names) <= _RECURRENT_ARGUMENTS else None
+
+
+def _picks_every_key(indexer: Any) -> bool:
+    """Return whether, in a sequence as long as its budget, the indexer picks all the keys that each query may see."""
+    small = small_copy(indexer, {"index_qk_proj": (_WIDTH, indexer.index_qk_proj.out_features)})
+    small.token_budget = length = 3 * indexer.compress_ratio
+    angles = torch.randn(1, length, 2, dtype=torch.float32)
+    picked = small(
+        hidden_states=torch.randn(1, length, _WIDTH, dtype=torch.float32),
+        position_embeddings=(angles.cos(), angles.sin()),
+        # The number of tokens before each place.
+        attention_mask=torch.arange(length + 1)[None],
+    )
+    expected = [set(range(query + 1)) for query in range(length)]
+    return [{key for key in keys if key >= 0} for keys in picked[0].tolist()] == expected
+
+
+def _check_recurrent(module: Any) -> Fuse | None:
     mixers: Sequence[Mixer]
     if hasattr(module, "num_v_heads"):
         small = _small_mixer(module)
