@@ -44,6 +44,7 @@ FORMATS = {
         "config_groups": {"all": {"targets": ["Linear"], "weights": PACKED}},
     },
     "FP8": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    "NVFP4": {"quant_method": "modelopt", "quant_algo": "NVFP4"},
     "MXFP4": {"quant_method": "mxfp4"},
 }
 
@@ -66,7 +67,7 @@ def random_model(name, matmul, folder, dtype, ranks):
         for base in (module for module in model.modules() if isinstance(module, Frozen)):
             for field, tensor in base.as_weight().tensors.items():
                 noise = torch.rand(tensor.shape[1]) * (120 if field == "codes" else 2 if field == "zero" else 1e-3)
-                tensor.copy_(noise)
+                tensor.copy_(noise + 118 if field == "scale" and tensor.dtype == torch.uint8 else noise)
             if base.order is not None:
                 base.order.copy_(torch.randperm(len(base.order)))
     return root

@@ -27,6 +27,7 @@ FAMILIES = ("gemma2", "gemma3_text", "gpt_oss", "qwen3_moe", "deepseek_v3", "lla
 # With the library that writes each, which a GPU machine may lack.
 WRITERS = {"bnb-nf4-nested": "bitsandbytes", "bnb-int8": "bitsandbytes", "mxfp4": "transformers"}
 WRITERS |= {"gptq-act-order": "auto_round", "awq": "auto_round", "fp8": "compressed_tensors"}
+WRITERS |= {"nvfp4": "compressed_tensors"}
 FORMATS = [name for name, writer in WRITERS.items() if find_spec(writer)]
 OPTIONS = {
     "nf4": {"quantization": "nf4"},

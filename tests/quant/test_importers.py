@@ -15,7 +15,18 @@ from tests.support.quantized import FORMATS
 
 # For each format, what its rows and columns must be multiples of.
 MULTIPLES = {"gptq": (32, 32), "awq": (8, 32), "ct-int4": (1, 32), "ct-int3": (1, 32), "mxfp4": (1, 32)}
+MULTIPLES |= {"nvfp4": (1, 16), "mx": (1, 32), "auto-round": (32, 32)}
 MORE_FORMATS = {
+    "nvfp4-ct": quantized.microscaled("nvfp4-pack-quantized"),
+    "mxfp4-ct": quantized.microscaled("mxfp4-pack-quantized"),
+    "mxfp8-ct": quantized.microscaled("mxfp8-quantized"),
+    "mxfp4-deepseek": quantized.deepseek_fp4(),
+    "mxfp4-modelopt": quantized.modelopt("MXFP4"),
+    "mxfp8-modelopt": quantized.modelopt("MXFP8"),
+    "fp8-modelopt": quantized.modelopt("FP8"),
+    "auto-round-gptq": quantized.auto_rounded("auto_round:auto_gptq", quantized.gptq()),
+    "auto-round-own": quantized.auto_rounded("auto_round", quantized.gptq(2, v2=True)),
+    "auto-round-awq": quantized.auto_rounded("auto_round:auto_awq", quantized.awq()),
     "gptq-3bit-v2-act-order": quantized.gptq(3, 64, v2=True, desc_act=True),
     "bnb-fp4-nested": quantized.bnb4("fp4", nested=True, block=256),
     "ct-packed-channel-asymmetric": quantized.compressed(num_bits=4, strategy="channel", symmetric=False),
@@ -62,6 +73,17 @@ def test_a_matrix_takes_within_15_percent_of_its_stored_size(name, tmp_path):
     stored = sum(tensor.nbytes for key, tensor in tensors.items() if "quant_" not in key and key != ".g_idx")
     held = sum(tensor.nbytes for tensor in import_matrix(tmp_path, config, tensors).read().tensors.values())
     assert held <= 1.15 * stored
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "mxfp4-ct", "mxfp8-ct"])
+def test_8_bit_scales_stay_8_bit_and_survive_any_cut(name, tmp_path):
+    config, encode = (FORMATS | MORE_FORMATS)[name]
+    tensors, expected = encode(torch.randn(130, 512))
+    weight = import_matrix(tmp_path, config, tensors).read()
+    assert weight.format.row_bytes * len(weight) <= 1.02 * sum(tensor.nbytes for tensor in tensors.values())
+    for axis in (0, 1):
+        assert torch.equal(torch.cat([part.decode() for part in weight.split(axis, 3)], axis), expected)
+    assert torch.equal(weight.take(torch.tensor([7, 2])).decode(), expected[[7, 2]])
 
 
 def test_gptq_zero_point_of_0_is_read_as_gptqmodel_saves_it(tmp_path):

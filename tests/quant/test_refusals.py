@@ -63,11 +63,17 @@ def test_awq_activation_scales_are_refused_unless_they_are_1(family, key, tmp_pa
         (
             {
                 "quant_method": "compressed-tensors",
-                "format": "nvfp4-pack-quantized",
+                "format": "marlin-24",
                 "config_groups": {"a": {"weights": {"num_bits": 4}}},
             },
-            "nvfp4",
+            "marlin-24",
         ),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
+        ({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "W4A8_AWQ"}}}, "W4A8_AWQ"),
+        ({"quant_algo": "MIXED_PRECISION"}, "quantized_layers"),
+        ({"quant_algo": "MIXED_PRECISION", "quantized_layers": ["a"]}, "not valid"),
+        ({"quant_method": "auto-round", "bits": 4, "packing_format": "mlx"}, "mlx"),
+        ({"quant_method": "auto-round", "bits": 4, "extra_config": {"a": {"data_type": "mx_fp"}}}, "mx_fp"),
     ],
 )
 def test_an_unsupported_layout_is_named(folder, settings, named):
@@ -87,7 +93,7 @@ def test_options_that_contradict_the_checkpoint(folder):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "unheard_of"}, "unheard_of"),
+        ({"model_type": "unheard_of", "architectures": ["UnheardOf"]}, "unheard_of"),
         ({"model_type": "t5"}, "not a causal language model"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"model_type": "own", "auto_map": {"AutoModelForCausalLM": "own.Model"}}, "--trust_remote_code"),

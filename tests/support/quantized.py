@@ -162,6 +162,76 @@ def mxfp4():
     return {"quant_method": "mxfp4"}, encode
 
 
+def microscaled(layout):
+    """NVFP4, MXFP4 or MXFP8, as compressed-tensors stores them."""
+    is_nvfp4, bits = layout.startswith("nvfp4"), int(layout[4])
+    scheme = {"num_bits": bits, "type": "float", "strategy": "tensor_group" if is_nvfp4 else "group"}
+    scheme |= {"group_size": 16} if is_nvfp4 else {"group_size": 32, "scale_dtype": "torch.uint8"}
+
+    def encode(weight):
+        from compressed_tensors.compressors import BaseCompressor
+        from compressed_tensors.compressors.mx_utils import decompress_mx_scale
+        from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+        from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
+        from compressed_tensors.quantization.lifecycle.forward import dequantize
+
+        arguments = QuantizationScheme(targets=["Linear"], weights=QuantizationArgs(**scheme))
+        largest = weight.float().unflatten(1, (-1, scheme["group_size"])).abs().amax(-1) / (6 if bits == 4 else 448)
+        state = {"weight": weight.float(), "weight_scale": largest.log2().ceil().exp2()}
+        if is_nvfp4:
+            # A power of two, so that dividing by it and multiplying by its reciprocal agree to the bit.
+            state["weight_global_scale"] = (448 / largest.max()).log2().floor().exp2()[None]
+            state["weight_scale"] = (largest * state["weight_global_scale"]).to(torch.float8_e4m3fn).float()
+        tensors = BaseCompressor.get_value_from_registry(layout).compress(state, arguments)
+        # The library's `decompress` takes these steps in bf16.
+        codes = tensors["weight"] if bits == 8 else unpack_fp4_from_uint8(tensors["weight_packed"], *weight.shape)
+        scale = tensors["weight_scale"] if is_nvfp4 else decompress_mx_scale(tensors["weight_scale"])
+        values = dequantize(
+            codes.float(), scale.float(), args=arguments.weights, global_scale=tensors.get("weight_global_scale")
+        )
+        return {f".{key}": value for key, value in tensors.items()}, values
+
+    return compressed(layout, **scheme)[0], encode
+
+
+def modelopt(algorithm):
+    """Model Optimizer's names for what compressed-tensors encodes. `benchmarks.checks.modelopt` uses the real one."""
+    layouts = {"NVFP4": "nvfp4-pack-quantized", "MXFP4": "mxfp4-pack-quantized", "MXFP8": "mxfp8-quantized"}
+    by_tensor = compressed("float-quantized", num_bits=8, type="float", strategy="tensor")
+    _, encode_values = by_tensor if algorithm == "FP8" else microscaled(layouts[algorithm])
+
+    def encode(weight):
+        tensors, values = encode_values(weight)
+        codes = tensors.get(".weight", tensors.get(".weight_packed"))
+        scale = tensors[".weight_scale"]
+        stored = {".weight": codes, ".weight_scale": scale[0] if algorithm == "FP8" else scale}
+        if algorithm == "NVFP4":
+            stored[".weight_scale_2"] = 1 / tensors[".weight_global_scale"][0]
+        return stored, values
+
+    return {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": ["lm_head"]}, encode
+
+
+def deepseek_fp4():
+    """DeepSeek-V4's experts, as Transformers decodes them."""
+
+    def encode(weight):
+        from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+        codes = torch.randint(-128, 128, (len(weight), weight.shape[1] // 2), dtype=torch.int8)
+        scales = torch.randint(120, 124, (len(weight), weight.shape[1] // 32), dtype=torch.uint8)
+        scales = scales.view(torch.float8_e8m0fnu)
+        return {".weight": codes, ".scale": scales}, Fp8Dequantize(None)._dequantize_one(codes, scales, torch.float32)
+
+    return {"quant_method": "fp8", "expert_dtype": "fp4"}, encode
+
+
+def auto_rounded(packing, format):
+    config, encode = format
+    settings = {"bits": config["bits"], "group_size": config["group_size"], "sym": config.get("sym", False)}
+    return {"quant_method": "auto-round", "packing_format": packing} | settings, encode
+
+
 FORMATS = {
     "bnb-nf4": bnb4(),
     "bnb-fp4": bnb4("fp4", block=128),
@@ -180,6 +250,7 @@ FORMATS = {
     "ct-fp8": compressed("float-quantized", num_bits=8, type="float", strategy="tensor"),
     "fp8": fp8((48, 48)),
     "mxfp4": mxfp4(),
+    "nvfp4": modelopt("NVFP4"),
 }
 
 

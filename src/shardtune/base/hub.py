@@ -8,7 +8,7 @@ from typing import Any
 
 from huggingface_hub import errors, hf_hub_download, list_repo_files, try_to_load_from_cache
 
-from shardtune.base.hub_errors import REQUEST_ERRORS, download_error, hub_answer
+from shardtune.config.hub_errors import REQUEST_ERRORS, download_error, hub_answer
 from shardtune.errors import UserError
 
 _WEIGHT_FILES = (

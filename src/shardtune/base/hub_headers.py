@@ -11,8 +11,8 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 from torch import Tensor
 
 from shardtune.base.hub import ModelFiles, weight_file_names
-from shardtune.base.hub_errors import REQUEST_ERRORS
 from shardtune.base.weight_files import header_tensors
+from shardtune.config.hub_errors import REQUEST_ERRORS
 from shardtune.quant.lazy import LazyTensor
 
 # For all requests together.

@@ -1,6 +1,7 @@
 """Which stored tensors make up each of a model's tensors, by Transformers' own conversion rules."""
 
 import functools
+import re
 from collections import defaultdict
 from copy import deepcopy
 from dataclasses import dataclass
@@ -11,13 +12,19 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from shardtune.errors import UserError
-from shardtune.quant.lazy import LazyTensor, Stored
+from shardtune.quant.importers.names import spellings
+from shardtune.quant.lazy import LazyMatrix, LazyTensor, Stored
 
 if TYPE_CHECKING:
     from transformers.core_model_loading import WeightConverter
 
 # The stored keys that a converter takes, under each of its source patterns.
 Inputs = dict[str, list[str]]
+# Quantizers know only linear layers, so they store fused experts one by one. The second spelling is Unsloth's.
+_ONE_EXPERT = (
+    re.compile(r"(?P<holder>.*)\.(?P<expert>\d+)\.(?P<part>gate|up|gate_up|down)_proj\.(?P<kind>weight|bias)"),
+    re.compile(r"(?P<holder>.*)\.(?P<part>gate_up|down)_projs\.(?P<expert>\d+)\.(?P<kind>weight|bias)"),
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,8 @@ class Origin:
     keys: list[str]
     # Set unless the parts are the tensors of `keys`, whole and unchanged: all that is made from those tensors.
     converted_with: tuple[str, ...] = ()
+    # The parts are linear layers' weights, [outputs, inputs], however the module holds the tensor.
+    is_by_output: bool = False
 
 
 def match_keys(model: PreTrainedModel, stored: dict[str, Stored]) -> dict[str, Origin]:
@@ -42,13 +51,19 @@ def match_keys(model: PreTrainedModel, stored: dict[str, Stored]) -> dict[str, O
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     origins: dict[str, Origin] = {}
     to_convert: dict[str, Inputs] = defaultdict(lambda: defaultdict(list))
-    for key in sorted(stored, key=dot_natural_key):
+    unplaced = []
+
+    def rename(key: str) -> tuple[str, str | None]:
         name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, targets)
-        if name not in targets and key in targets:
-            name, pattern = key, None
-        if name in targets and pattern is None:
+        return (key, None) if name not in targets and key in targets else (name, pattern)
+
+    for key in sorted(stored, key=dot_natural_key):
+        name, pattern = rename(key)
+        if name not in targets:
+            unplaced.append(key)
+        elif pattern is None:
             origins[name] = Origin([stored[key]], [key])
-        elif name in targets:
+        else:
             to_convert[name][pattern].append(key)
     for name, inputs in to_convert.items():
         converter = by_pattern[next(iter(inputs))]
@@ -59,9 +74,53 @@ def match_keys(model: PreTrainedModel, stored: dict[str, Stored]) -> dict[str, O
             )
         except (RuntimeError, ValueError, IndexError) as error:
             raise UserError(f"the stored tensors of {name} do not fit together ({error})") from None
+    for usual_key, keys in _under_usual_keys(unplaced).items():
+        name, _ = rename(usual_key)
+        if name in targets and name not in origins:
+            holder = model.get_submodule(name.rpartition(".")[0])
+            if ".gate_proj." in keys[0] and not getattr(holder, "is_concatenated", True):
+                raise UserError(f"{name} takes its gate and up rows in turn, and the files hold them apart ({keys[0]})")
+            parts = [stored[key] for key in keys]
+            origins[name] = Origin(parts, keys, (name,), is_by_output=targets[name].ndim == 3)
     # As after `from_pretrained`: saving undoes the conversions that loading used.
     model._weight_conversions = [transform for transform in transforms if transform.was_used()]
     return origins
+
+
+def _under_usual_keys(keys: list[str]) -> dict[str, list[str]]:
+    """Return the keys of layouts that quantizers invent, in order, under the key that the 16-bit checkpoint has."""
+    found: dict[str, list[tuple[tuple[int, bool], str]]] = defaultdict(list)
+    for key in keys:
+        if match := next(filter(None, (pattern.fullmatch(key) for pattern in _ONE_EXPERT)), None):
+            fused = "down_proj" if match["part"] == "down" else "gate_up_proj"
+            usual_key = f"{match['holder']}.{fused}" + ("_bias" if match["kind"] == "bias" else "")
+            found[usual_key].append(((int(match["expert"]), match["part"] == "up"), key))
+        elif ".router.linear." in key:
+            found[key.replace(".router.linear.", ".router.")].append(((0, False), key))
+    return {usual_key: [key for _, key in sorted(places)] for usual_key, places in found.items()}
+
+
+class StoredNames:
+    """Tells what a checkpoint, and so its `quantization_config`, may call one of a model's matrices."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import WeightConverter
+
+        undoing = [step.reverse_transform() for step in get_model_conversion_mapping(model, add_legacy=False)[::-1]]
+        # Loading converts after it renames, so undoing it converts first.
+        self._undoing = sorted(undoing, key=lambda step: not isinstance(step, WeightConverter))
+
+    def __call__(self, name: str, is_experts: bool) -> list[str]:
+        """Return the module names for the parameter `name`, its own first. Fused experts also get their first's."""
+        key = name
+        for step in self._undoing:
+            key, _ = step.rename_source_key(key)
+        keys = [name, key.replace("*", "0")]
+        if is_experts:
+            holder, _, attribute = name.rpartition(".")
+            keys.append(f"{holder}.0.{attribute.replace('gate_up', 'up')}")
+        return list(dict.fromkeys(each for key in keys for each in spellings(key.removesuffix(".weight"))))
 
 
 def _as_views(
@@ -83,13 +142,29 @@ def _as_views(
         if ends[-1] != whole.shape[0]:
             raise ValueError(f"{keys[0]} has {whole.shape[0]} rows, not {ends[-1]}")
         return {name: Origin([whole[ends[i] : ends[i + 1]]], keys, names) for i, name in enumerate(names)}
-    elif operations == [("Transpose", None)] and isinstance(tensor := stored[keys[0]], LazyTensor):
-        step = converter.operations[0]
-        if not (step.check_dims and tensor.shape == targets[name].shape):
-            return {name: Origin([tensor.transpose(step.dim0, step.dim1)], keys, (name,))}
+    elif operations == [("Concatenate", 1)] and targets[name].ndim == 3:
+        # A stack of all gates, and one of all up projections.
+        experts = len(targets[name])
+        parts = [_one_expert(stored[key], expert, experts) for expert in range(experts) for key in keys]
+        return {name: Origin(parts, keys, (name,))}
+    elif operations == [("Transpose", None)]:
+        step, tensor = converter.operations[0], stored[keys[0]]
+        shape = tensor.stacked_shape if isinstance(tensor, LazyMatrix) else tensor.shape
+        if isinstance(tensor, LazyMatrix) and targets[name].ndim < 3:
+            return None
+        if not (step.check_dims and shape == targets[name].shape):
+            swapped = tensor.transpose() if isinstance(tensor, LazyMatrix) else tensor.transpose(step.dim0, step.dim1)
+            return {name: Origin([swapped], keys, (name,))}
     elif operations not in ([("MergeModulelist", 0)], [("Concatenate", 0)]):
         return None
     return {name: Origin([stored[key] for key in keys], keys)}
+
+
+def _one_expert(stack: Stored, expert: int, experts: int) -> Stored:
+    if stack.shape[0] % experts or (isinstance(stack, LazyTensor) and stack.shape[0] != experts):
+        raise ValueError(f"a stack of shape {list(stack.shape)} does not hold {experts} experts")
+    rows = stack.shape[0] // experts
+    return stack[expert] if isinstance(stack, LazyTensor) else stack[expert * rows : (expert + 1) * rows]
 
 
 def _computed(

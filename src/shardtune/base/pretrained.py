@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from shardtune.base.keys import Origin, match_keys
+from shardtune.base.keys import match_keys
 from shardtune.base.matrices import Matrix, find_matrices
 from shardtune.errors import UserError
 from shardtune.quant.lazy import LazyMatrix, LazyTensor, Stored
@@ -20,7 +20,9 @@ from shardtune.quant.weight import FrozenWeight, WeightFormat
 
 Part = TypeVar("Part", LazyTensor, LazyMatrix)
 # Buffers that old versions of Transformers saved, and the scales of quantized activations.
-_LEFTOVER = re.compile(r"(inv_freq|masked_bias|position_ids|\.(input|output|activation|k|v|kv)_(scale|zero_point))$")
+_LEFTOVER = re.compile(
+    r"(inv_freq|masked_bias|position_ids|[._](input|input_global|output|activation|q|k|v|kv)_(scale|zero_point))$"
+)
 
 
 class UntiedHeadError(UserError):
@@ -45,9 +47,9 @@ class Checkpoint:
         self.tied: dict[str, str] = {}
         self._quantization = quantization
         self._targets: dict[str, Tensor] = skeleton.state_dict(keep_vars=True)
-        self._parts = {name: origin.parts for name, origin in self.origins.items()}
-        for name, origin in self.origins.items():
-            self._check(name, origin)
+        self._parts = {name: self._in_one_format(name, origin.parts) for name, origin in self.origins.items()}
+        for name in self.origins:
+            self._check(name)
         self._share_tied_tensors()
         if missing := [name for name in self._targets if name not in self._parts]:
             more = f", and {len(missing) - 1} more" if len(missing) > 1 else ""
@@ -58,8 +60,8 @@ class Checkpoint:
 
     def dtype(self, name: str) -> torch.dtype:
         """As stored. A quantized tensor decodes to fp32."""
-        plain = self._plain(name)
-        return plain[0].dtype if plain else torch.float32
+        dtypes = {part.dtype for part in self._plain(name)}
+        return dtypes.pop() if len(dtypes) == 1 else torch.float32
 
     def format(self, matrix: Matrix) -> WeightFormat:
         """Return how `matrix` is held. An embedding, which is not among `matrices`, is always decoded."""
@@ -110,17 +112,14 @@ class Checkpoint:
         if start >= stop:
             return torch.empty(0, *inner, dtype=self.dtype(name))
         matrix = self.matrices.get(name)
-        if matrix and matrix.transposed and self._quantized(name):
+        if matrix and matrix.transposed and self._is_by_output(name):
             if not matrix.experts:
                 return self._decode(name, 0, matrix.rows).T[start:stop].contiguous()
             values = self._decode(name, start * inner[1], stop * inner[1])
             return values.view(-1, inner[1], inner[0]).mT.contiguous()
         # A part may be one expert of a stack, and so have an axis less.
         rows = math.prod(inner) // math.prod(self._parts[name][0].shape[1:])
-        if self._quantized(name):
-            return self._decode(name, start * rows, stop * rows).view(-1, *inner)
-        parts = _clip(self._plain(name), start * rows, stop * rows)
-        return _join([part.read() for part in parts]).to(self.dtype(name)).view(stop - start, *inner)
+        return self._decode(name, start * rows, stop * rows).view(stop - start, *inner)
 
     def tensor(self, name: str) -> Tensor:
         shape = self.shape(name)
@@ -132,22 +131,40 @@ class Checkpoint:
     def _quantized(self, name: str) -> list[LazyMatrix]:
         return [part for part in self._parts[name] if isinstance(part, LazyMatrix)]
 
+    def _is_by_output(self, name: str) -> bool:
+        """Return whether the parts are [outputs, inputs] even if the module holds the tensor the other way."""
+        origin = self.origins.get(name)
+        return bool(origin and (origin.is_by_output or any(isinstance(part, LazyMatrix) for part in origin.parts)))
+
+    def _in_one_format(self, name: str, parts: list[Stored]) -> list[Stored]:
+        """Return the parts as one matrix can hold them: decoded, if only some are quantized or not all alike."""
+        if name in self.matrices and self.matrices[name].transposed:
+            parts = [part.transpose() if isinstance(part, LazyMatrix) else part for part in parts]
+        formats = {replace(part.format, reordered=False) if isinstance(part, LazyMatrix) else None for part in parts}
+        if len(formats) == 1:
+            return parts
+        return [part.decoded() if isinstance(part, LazyMatrix) else part for part in parts]
+
     def _decode(self, name: str, start: int, stop: int) -> Tensor:
-        return _join([part.read().decode() for part in _clip(self._quantized(name), start, stop)])
+        """Return the values of the parts' rows `[start, stop)`."""
+        if quantized := self._quantized(name):
+            return _join([part.read().decode() for part in _clip(quantized, start, stop)])
+        return _join([part.read() for part in _clip(self._plain(name), start, stop)]).to(self.dtype(name))
 
     def _slabs(self, matrix: Matrix) -> list[LazyTensor]:
         """A floating-point matrix as [outputs, inputs] pieces."""
         slabs = []
         for part in self._plain(matrix.name):
             slabs += [part[expert] for expert in range(part.shape[0])] if len(part.shape) == 3 else [part]
-        return [slab.transpose() for slab in slabs] if matrix.transposed else slabs
+        is_swapped = matrix.transposed and not self._is_by_output(matrix.name)
+        return [slab.transpose() for slab in slabs] if is_swapped else slabs
 
-    def _check(self, name: str, origin: Origin) -> None:
-        shape, parts, quantized = self.shape(name), origin.parts, self._quantized(name)
-        if quantized:
+    def _check(self, name: str) -> None:
+        shape, parts = self.shape(name), self._parts[name]
+        if self._is_by_output(name):
             matrix = self.matrices.get(name)
             shape = (matrix.rows, matrix.columns) if matrix else (math.prod(shape[:-1]), *shape[-1:])
-            self._check_parts_agree(name, matrix)
+            self._check_orders_agree(name, matrix)
         if len(parts) == 1 and len(parts[0].shape) == len(shape):
             fits = parts[0].shape == shape
         else:
@@ -163,10 +180,8 @@ class Checkpoint:
             ):
                 raise UserError(f"the tensor {name} is {part.dtype}, and no quantization_config says how to decode it")
 
-    def _check_parts_agree(self, name: str, matrix: Matrix | None) -> None:
+    def _check_orders_agree(self, name: str, matrix: Matrix | None) -> None:
         parts = self._quantized(name)
-        if self._plain(name) or len({replace(part.format, reordered=False) for part in parts}) > 1:
-            raise UserError(f"the parts of {name} are quantized in different ways, and one matrix has one format")
         if matrix and len(parts) > 1 and any(part.format.reordered for part in parts):
             each = max(len(parts) // max(matrix.experts, 1), 1)
             for index, part in enumerate(parts):

@@ -13,8 +13,10 @@ import torch
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from shardtune.base import qwen1
+from shardtune.base.equivalents import as_known_model, of_like_size
 from shardtune.base.hub import ModelFiles
 from shardtune.base.hub_headers import HeadersUnavailableError, hub_tensors
+from shardtune.base.keys import StoredNames
 from shardtune.base.matrices import Matrix
 from shardtune.base.pretrained import Checkpoint, UntiedHeadError
 from shardtune.base.skeleton import auto_class, build_remote_skeleton, build_skeleton
@@ -25,6 +27,7 @@ from shardtune.errors import UserError
 from shardtune.locks import watching_hub_locks
 from shardtune.quant.importers import Importer, choose_importer
 from shardtune.quant.importers.bitsandbytes import BitsAndBytes
+from shardtune.quant.importers.names import ModuleList
 from shardtune.quant.lazy import LazyTensor, Stored
 from shardtune.quant.quantize import quantized_format
 from shardtune.quant.weight import WeightFormat
@@ -36,6 +39,7 @@ SIDE_FILES = (
     "processor_config.json",
     "video_preprocessor_config.json",
 )
+_NEEDS_CODE = "it needs the Python code in its repository. Read that code, then pass --trust_remote_code"
 
 
 class ModelSource:
@@ -49,12 +53,15 @@ class ModelSource:
         with self._naming_the_model():
             self.files = ModelFiles(options.model, options.revision)
             self.revision = self.files.revision
-            stored_config = self.files.read_json("config.json") or {}
+            stored_config = as_known_model(self.files.read_json("config.json") or {}, options.trust_remote_code)
             self.importer = self._choose_importer(stored_config)
             self.is_qwen1 = stored_config.get("model_type") == "qwen"
             self.config = self._build_config(stored_config)
         text_config = self.config.get_text_config()
-        self.dtype: torch.dtype = self.config.dtype or text_config.dtype or torch.float32
+        stated_dtype = self.config.dtype or text_config.dtype
+        self.dtype: torch.dtype = stated_dtype or torch.float32
+        # Nobody quantizes a model and leaves the rest of it in fp32.
+        self._stored_dtype: torch.dtype = stated_dtype or (torch.bfloat16 if self.importer else torch.float32)
         lengths = (getattr(text_config, key, None) for key in ("max_position_embeddings", "max_seq_len", "seq_length"))
         self.context_length: int | None = next((length for length in lengths if length and length > 0), None)
         self._check_options()
@@ -108,17 +115,27 @@ class ModelSource:
 
     def expected_format(self, matrix: Matrix) -> WeightFormat:
         """Return how `matrix` will be held, as far as the config tells."""
-        plain = WeightFormat(matrix.columns, self.dtype)
-        if not matrix.is_quantizable:
-            return plain
-        if self.importer and matrix.experts and self._has_plain_experts:
-            return plain
+        plain, kind = WeightFormat(matrix.columns, self._stored_dtype), self._options.quantization
         if self.importer:
-            return (
-                self.importer.expected_format(matrix.name.removesuffix(".weight"), matrix.columns, self.dtype) or plain
-            )
-        kind = self._options.quantization
-        return plain if kind == "none" else quantized_format(kind, matrix.columns, self.dtype)
+            return self._imported_format(self.importer, matrix) or plain
+        if kind == "none" or not matrix.is_quantizable:
+            return plain
+        return quantized_format(kind, matrix.columns, self.dtype)
+
+    def _imported_format(self, importer: Importer, matrix: Matrix) -> WeightFormat | None:
+        stored_names, never_quantized = self._naming
+        if never_quantized.has([matrix.name]) or (matrix.experts and self._has_plain_experts):
+            return None
+        names = stored_names(matrix.name, bool(matrix.experts))
+        if matrix.is_quantizable or (matrix.name == "lm_head.weight" and importer.names_head(names)):
+            return importer.expected_format(names, matrix.columns, self._stored_dtype)
+        return None
+
+    @functools.cached_property
+    def _naming(self) -> tuple[StoredNames, ModuleList]:
+        """The checkpoint's names for the matrices, and the modules that the family itself keeps from quantizers."""
+        skeleton = self._build_skeleton()
+        return StoredNames(skeleton), ModuleList(skeleton._keep_in_fp32_modules)
 
     def download(self) -> Path:
         with watching_hub_locks(self._options.stall_timeout), self._naming_the_model():
@@ -143,7 +160,7 @@ class ModelSource:
 
         It is checked as `open` checks it, so what cannot be loaded is refused here.
         """
-        return self._checkpoint or self._preview
+        return None if self._is_only_planned else self._checkpoint or self._preview
 
     def agree_on_preview(self, gather: Callable[[Any], list[Any]]) -> None:
         """Make all ranks plan alike, though the hub may have given the headers to only some of them. Collective."""
@@ -207,17 +224,33 @@ class ModelSource:
         config: Any = next(filter(None, settings), {})
         if not isinstance(config, dict):
             raise UserError("quantization_config in config.json is not a JSON object")
-        if config.get("quant_method", "gptq") == "gptq" and (separate := self.files.read_json("quantize_config.json")):
+        method = config.get("quant_method")
+        if method in (None, "gptq") and (separate := self.files.read_json("quantize_config.json")):
             config = {"quant_method": "gptq"} | separate | config
-        return choose_importer(config) if config else None
+        elif method in (None, "modelopt") and (separate := self.files.read_json("hf_quant_config.json")):
+            nested = separate.get("quantization")
+            config = (nested if isinstance(nested, dict) else separate) | config
+            # Without an algorithm, only the key-value cache is quantized.
+            config = config if config.get("quant_algo") else {}
+        if config and "expert_dtype" in stored_config:
+            config = {"expert_dtype": stored_config["expert_dtype"]} | config
+        try:
+            return choose_importer(config) if config else None
+        except (TypeError, AttributeError, KeyError, re.error) as error:
+            raise UserError(f"its quantization settings are not valid ({type(error).__name__}: {error})") from None
 
     def _build_config(self, stored_config: dict[str, Any]) -> PreTrainedConfig:
+        like_size = None if self._options.trust_remote_code else of_like_size(stored_config)
+        self._is_only_planned = like_size is not None
+        if like_size:
+            stored_config = like_size
+            _explain_estimate(self.name, like_size["model_type"])
         model_type = stored_config.get("model_type")
         self.has_remote_code = not self.is_qwen1 and str(model_type) not in CONFIG_MAPPING
         if self.has_remote_code and "AutoModelForCausalLM" not in (stored_config.get("auto_map") or {}):
             raise UserError(f"this Transformers does not know the model_type {model_type!r}. A newer one may")
         if self.has_remote_code and not self._options.trust_remote_code:
-            raise UserError("it needs the Python code in its repository. Read that code, then pass --trust_remote_code")
+            raise UserError(_NEEDS_CODE)
         try:
             # What a saved 16-bit copy of this model has in its config.json.
             self.plain_config = _without_quantization(
@@ -253,6 +286,8 @@ class ModelSource:
             raise UserError(f"--tune full needs floating-point weights, and {cause}. Use --tune lora or a 16-bit base.")
 
     def weight_files(self) -> list[Path]:
+        if self._is_only_planned:
+            raise UserError(_NEEDS_CODE)
         return self.files.weights(self._other_weight_names())
 
     def _other_weight_names(self) -> tuple[str, ...]:
@@ -273,9 +308,17 @@ def _explain_own_code(name: str, model_type: str) -> None:
     )
 
 
+@functools.cache
+def _explain_estimate(name: str, model_type: str) -> None:
+    notice(
+        f"Transformers has no code for {name}, so it is planned as a {model_type} model of nearly the same size. "
+        "To run it, read the code in its repository and pass --trust_remote_code."
+    )
+
+
 def _without_quantization(config: dict[str, Any]) -> dict[str, Any]:
     return {
         key: _without_quantization(value) if isinstance(value, dict) else value
         for key, value in config.items()
-        if key not in ("quantization_config", "compression_config")
+        if key not in ("quantization_config", "compression_config", "expert_dtype")
     }

@@ -56,6 +56,10 @@ class LazyMatrix:
     read_rows: Callable[[int, int], FrozenWeight]
     # The activation order of a `reordered` format.
     read_order: Callable[[], Tensor | None] = lambda: None
+    # Set for fused experts whose tensors do not tell which of their last two axes is the inputs: the shape of the
+    # codes, read here as [experts, outputs, inputs], and the matrix that they are with those axes swapped.
+    stacked_shape: tuple[int, ...] = ()
+    swapped: Callable[[], "LazyMatrix"] | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -63,12 +67,20 @@ class LazyMatrix:
 
     def __getitem__(self, rows: slice) -> "LazyMatrix":
         first, end, _ = rows.indices(self.rows)
-        return replace(
-            self, rows=end - first, read_rows=lambda start, stop: self.read_rows(first + start, first + stop)
+        return LazyMatrix(
+            end - first, self.format, lambda start, stop: self.read_rows(first + start, first + stop), self.read_order
         )
 
     def read(self) -> FrozenWeight:
         return self.read_rows(0, self.rows)
+
+    def transpose(self) -> "LazyMatrix":
+        """Return the matrix of a tensor that is stored as [.., inputs, outputs], which most formats allow for."""
+        return self.swapped() if self.swapped else self
+
+    def decoded(self) -> LazyTensor:
+        """Return the matrix's values as an fp32 tensor."""
+        return LazyTensor.computed(torch.empty(self.shape, device="meta"), lambda: self.read().decode())
 
 
 Stored = LazyTensor | LazyMatrix

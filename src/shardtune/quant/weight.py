@@ -19,7 +19,7 @@ class WeightFormat:
     """How one row is stored. With `bits` unset, a row is plain floating-point values."""
 
     columns: int
-    # Of the scales, or of the values in a plain row.
+    # Of the scales, or of the values in a plain row. Scales in an 8-bit float type are held as bytes.
     dtype: torch.dtype
     bits: int | None = None
     # Columns that share a scale. The last group may be short.
@@ -30,6 +30,8 @@ class WeightFormat:
     offset: int = 0
     # Columns are stored in another order than the layer's inputs (activation order).
     reordered: bool = False
+    # All of a row's scales are multiplied by one fp32 number, as NVFP4's 8-bit scales are by their tensor's.
+    has_row_scale: bool = False
 
     @property
     def groups(self) -> int:
@@ -47,9 +49,13 @@ class WeightFormat:
             return {"values": (self.columns, self.dtype)}
         fields = {
             "codes": (self.groups * self.group * self.stored_bits // 8, torch.uint8),
-            "scale": (self.groups, self.dtype),
+            "scale": (self.groups, torch.uint8 if self.dtype.itemsize == 1 else self.dtype),
         }
-        return fields | ({"zero": (self.groups, torch.uint8)} if self.has_zero else {})
+        if self.has_zero:
+            fields["zero"] = (self.groups, torch.uint8)
+        if self.has_row_scale:
+            fields["row_scale"] = (1, torch.float32)
+        return fields
 
     @property
     def row_bytes(self) -> int:
@@ -71,7 +77,13 @@ class FrozenWeight:
 
     @classmethod
     def from_codes(
-        cls, format: WeightFormat, codes: Tensor, scale: Tensor, zero: Tensor | None = None, order: Tensor | None = None
+        cls,
+        format: WeightFormat,
+        codes: Tensor,
+        scale: Tensor,
+        zero: Tensor | None = None,
+        order: Tensor | None = None,
+        row_scale: Tensor | None = None,
     ) -> "FrozenWeight":
         """From one uint8 code for each input, in the inputs' order, and `[rows, groups]` scales and zero points."""
         rows, (width, _) = len(codes), format.fields["codes"]
@@ -80,9 +92,11 @@ class FrozenWeight:
         if padding := format.groups * format.group - format.columns:
             codes = pad(codes, (0, padding))
         packed = pack_codes(codes.reshape(-1, format.group), format.stored_bits).view(rows, width)
-        tensors = {"codes": packed, "scale": scale.to(format.dtype).contiguous()}
+        tensors = {"codes": packed, "scale": scale.to(format.dtype).contiguous().view(format.fields["scale"][1])}
         if zero is not None:
             tensors["zero"] = zero.to(torch.uint8).contiguous()
+        if row_scale is not None:
+            tensors["row_scale"] = row_scale.float().expand(rows, 1).contiguous()
         return cls(format, tensors, order)
 
     @classmethod
@@ -108,6 +122,8 @@ class FrozenWeight:
     def _stored_columns(self, start: int, stop: int) -> "FrozenWeight":
         before, through = (replace(self.format, columns=count).fields for count in (start, stop))
         tensors = {name: tensor[:, before[name][0] : through[name][0]] for name, tensor in self.tensors.items()}
+        if self.format.has_row_scale:
+            tensors["row_scale"] = self.tensors["row_scale"]
         return FrozenWeight(replace(self.format, columns=stop - start, reordered=False), tensors)
 
     def rows(self, start: int, stop: int) -> "FrozenWeight":
@@ -132,8 +148,16 @@ class FrozenWeight:
         if format.bits is None:
             return self.tensors["values"].to(dtype)
         zero = self._by_group("zero") if format.has_zero else format.offset
-        codes, scale = self._by_group("codes"), self._by_group("scale")
+        codes, scale = self._by_group("codes"), self._scales().reshape(-1, 1)
         return self._by_row(decode_groups(codes, scale, zero, format.stored_bits, format.table, dtype, compiled))
+
+    def _scales(self) -> Tensor:
+        """Return what each group's table entries are multiplied by, `[rows, groups]`."""
+        scale = self.tensors["scale"]
+        if scale.dtype == torch.uint8:
+            # Outside the compiled kernel, since GPUs before Ada cannot compile a conversion from FP8.
+            scale = scale.view(self.format.dtype).float()
+        return scale * self.tensors["row_scale"] if self.format.has_row_scale else scale
 
     def _by_row(self, groups: Tensor) -> Tensor:
         return groups.view(len(self), self.format.groups * self.format.group)[:, : self.format.columns]

@@ -2,26 +2,35 @@
 
 from typing import Any
 
+from shardtune.quant.importers.auto_round import AutoRound
 from shardtune.quant.importers.awq import Awq
 from shardtune.quant.importers.base import Importer, unsupported
 from shardtune.quant.importers.bitsandbytes import BitsAndBytes
 from shardtune.quant.importers.compressed_tensors import CompressedTensors
 from shardtune.quant.importers.fp8 import Fp8
 from shardtune.quant.importers.gptq import Gptq
+from shardtune.quant.importers.modelopt import ModelOpt
 from shardtune.quant.importers.mxfp4 import Mxfp4
 
 _IMPORTERS: dict[str, type[Importer]] = {
+    "auto-round": AutoRound,
+    "intel/auto-round": AutoRound,
     "awq": Awq,
     "bitsandbytes": BitsAndBytes,
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
     "gptq": Gptq,
+    "modelopt": ModelOpt,
     "mxfp4": Mxfp4,
+    "mxfp8": Fp8,
 }
 
 
 def choose_importer(config: dict[str, Any]) -> Importer:
     """The importer for a `quantization_config`."""
+    # Model Optimizer may name no method, or keep the one of the checkpoint that it started from.
+    if config.get("quant_algo") and config.get("quant_method") != "compressed-tensors":
+        return ModelOpt(config)
     # Early bitsandbytes and GPTQ checkpoints name no method, and neither does MLX.
     implied = "bitsandbytes" if {"load_in_4bit", "load_in_8bit"} & config.keys() else "gptq"
     is_mlx = config.keys() <= {"bits", "group_size", "mode"}

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from shardtune.quant.bitstream import unpack_stream
-from shardtune.quant.importers.base import Importer, Module, ceil_div, group_width, is_listed, unsupported
+from shardtune.quant.importers.base import Importer, Module, ceil_div, group_width, unsupported
+from shardtune.quant.importers.names import Names
 from shardtune.quant.lazy import LazyMatrix, LazyTensor, Stored
 from shardtune.quant.weight import FrozenWeight, WeightFormat
 
@@ -30,8 +31,8 @@ class Awq(Importer):
     def _format(self, columns: int, dtype: torch.dtype) -> WeightFormat:
         return WeightFormat(columns, dtype, 4, group_width(self.config.get("group_size", 128), columns), has_zero=True)
 
-    def expected_format(self, name: str, columns: int, dtype: torch.dtype) -> WeightFormat | None:
-        return None if is_listed(name, self.config.get("modules_to_not_convert")) else self._format(columns, dtype)
+    def expected_format(self, names: Names, columns: int, dtype: torch.dtype) -> WeightFormat | None:
+        return None if self.skipped.has(names) else self._format(columns, dtype)
 
     def gather(self, tensors: dict[str, LazyTensor]) -> dict[str, Stored]:
         """Scales that belong to no matrix divide an activation, in families whose MLP has no gate to fold them into.

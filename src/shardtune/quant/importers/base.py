@@ -1,14 +1,13 @@
 """What every importer provides, and the steps that several share."""
 
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardtune.errors import UserError
+from shardtune.quant.importers.names import ModuleList, Names
 from shardtune.quant.lazy import LazyMatrix, LazyTensor, Stored
 from shardtune.quant.weight import WeightFormat
 
@@ -48,13 +47,20 @@ class Importer(ABC):
     name: str
     # The endings of the keys that mark a quantized matrix.
     markers: tuple[str, ...]
+    # The keys of the config that list the modules which stay in floating point.
+    skip_keys: tuple[str, ...] = ("modules_to_not_convert",)
 
     def __init__(self, config: dict[str, Any]) -> None:
         self.config = config
+        self.skipped = ModuleList(entry for key in self.skip_keys for entry in config.get(key) or ())
 
     @abstractmethod
-    def expected_format(self, name: str, columns: int, dtype: torch.dtype) -> WeightFormat | None:
+    def expected_format(self, names: Names, columns: int, dtype: torch.dtype) -> WeightFormat | None:
         """A module's format by the config alone, or None if it is left in floating point."""
+
+    def names_head(self, names: Names) -> bool:
+        """Return whether the config asks for the head to be quantized, which no library does unasked."""
+        return False
 
     @abstractmethod
     def matrix(self, module: Module) -> LazyMatrix: ...
@@ -81,15 +87,7 @@ class Importer(ABC):
 def unsupported(layout: str) -> UserError:
     return UserError(
         f"its weights are stored as {layout}, a layout that shardtune cannot read. Use the model's 16-bit checkpoint "
-        "with --quantization nf4, or one in bitsandbytes, GPTQ, AWQ (gemm), compressed-tensors, FP8 or MXFP4 form"
-    )
-
-
-def is_listed(name: str, patterns: Iterable[str] | None) -> bool:
-    """Whether a list of skipped modules names this one, by whole parts of its path with `*` for any part."""
-    return any(
-        re.search(rf"(^|\.){re.escape(pattern).replace(re.escape('*'), '[^.]*')}(\.|$)", name)
-        for pattern in patterns or ()
+        "with --quantization nf4, or one in bitsandbytes, GPTQ, AWQ, compressed-tensors, FP8, NVFP4 or MXFP4 form"
     )
 
 
@@ -112,9 +110,8 @@ def activation_order(groups: Tensor, group: int, key: str) -> Tensor | None:
     return order
 
 
-def read_block_scales(scales: LazyTensor, rows: int, block_rows: int, start: int, stop: int) -> Tensor:
-    """One row of scales for each weight row. `scales` holds the blocks of one or more `rows`-row matrices in turn."""
-    index = torch.arange(start, stop)
-    index = index // rows * ceil_div(rows, block_rows) + index % rows // block_rows
-    first, last = (int(index[0]), int(index[-1])) if stop > start else (0, -1)
-    return scales[first : last + 1].read()[index - first]
+def read_block_scales(scales: LazyTensor, block_rows: int, start: int, stop: int) -> Tensor:
+    """Return one row of scales for each of the weight's rows `[start, stop)`, of which `block_rows` share one."""
+    first = start // block_rows
+    blocks = scales[first : ceil_div(stop, block_rows)].read()
+    return blocks if block_rows == 1 else blocks[torch.arange(start, stop) // block_rows - first]

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from shardtune.errors import UserError
-from shardtune.quant.importers.base import Importer, Module, ceil_div, is_listed, unsupported
+from shardtune.quant.importers.base import Importer, Module, ceil_div, unsupported
+from shardtune.quant.importers.names import Names
 from shardtune.quant.lazy import LazyMatrix
 from shardtune.quant.quantize import TABLES, block_format, from_blocks, from_int8, quantized_format
 from shardtune.quant.weight import FrozenWeight, WeightFormat
@@ -17,6 +18,7 @@ _STATES = tuple(f".weight.quant_state.bitsandbytes__{kind}" for kind in TABLES)
 
 class BitsAndBytes(Importer):
     markers = (*_STATES, ".SCB")
+    skip_keys = ("llm_int8_skip_modules",)
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__(config)
@@ -25,8 +27,8 @@ class BitsAndBytes(Importer):
         if self.name not in ("int8", *TABLES):
             raise unsupported(f"bitsandbytes {self.name}")
 
-    def expected_format(self, name: str, columns: int, dtype: torch.dtype) -> WeightFormat | None:
-        if is_listed(name, self.config.get("llm_int8_skip_modules")):
+    def expected_format(self, names: Names, columns: int, dtype: torch.dtype) -> WeightFormat | None:
+        if self.skipped.has(names):
             return None
         return quantized_format(self.name, columns, torch.float32)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from shardtune.quant.bitstream import read_stream, read_words, unpack_stream
 from shardtune.quant.importers.base import Importer, Module, activation_order, ceil_div, group_width, unsupported
+from shardtune.quant.importers.names import Names
 from shardtune.quant.lazy import LazyMatrix, LazyTensor
 from shardtune.quant.weight import FrozenWeight, WeightFormat
 
@@ -31,21 +32,24 @@ class Gptq(Importer):
             raise unsupported(f"GPTQ packed in {config['pack_dtype']}")
         self._is_version_1 = layout == "gptq"
 
-    def _settings(self, name: str) -> dict[str, Any] | None:
+    def _settings(self, names: Names) -> dict[str, Any] | None:
         for pattern, overrides in (self.config.get("dynamic") or {}).items():
-            if re.match(pattern.removeprefix("-:").removeprefix("+:"), name):
+            if any(re.match(pattern.removeprefix("-:").removeprefix("+:"), name) for name in names):
                 return None if pattern.startswith("-:") else self.config | overrides
         return self.config
 
-    def expected_format(self, name: str, columns: int, dtype: torch.dtype) -> WeightFormat | None:
-        if (settings := self._settings(name)) is None:
+    def names_head(self, names: Names) -> bool:
+        return bool(self.config.get("lm_head"))
+
+    def expected_format(self, names: Names, columns: int, dtype: torch.dtype) -> WeightFormat | None:
+        if (settings := self._settings(names)) is None or self.skipped.has(names):
             return None
         group = group_width(settings.get("group_size"), columns)
         reordered = bool(settings.get("desc_act")) and not settings.get("static_groups") and group < columns
         return WeightFormat(columns, dtype, settings["bits"], group, has_zero=True, reordered=reordered)
 
     def matrix(self, module: Module) -> LazyMatrix:
-        settings = self._settings(module.name) or self.config
+        settings = self._settings([module.name]) or self.config
         bits, key = settings["bits"], module.name + ".g_idx"
         words = module.take(".qweight", None, None, dtype=torch.int32).transpose()
         rows, columns = words.shape[0], words.shape[1] * 32 // bits

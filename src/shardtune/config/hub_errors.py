@@ -30,7 +30,7 @@ def download_error(error: Exception, what: str) -> UserError:
     *_, cause = _chain(error)
     if isinstance(error, errors.HFValidationError):
         return UserError("no folder or hub model has this name")
-    if isinstance(error, errors.LocalEntryNotFoundError):
+    if isinstance(error, errors.LocalEntryNotFoundError | errors.OfflineModeIsEnabled):
         reason = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else str(cause) or type(cause).__name__
         return UserError(
             f"it is not a folder, the cache lacks {what}, and the hub cannot be reached ({reason}). "
