@@ -3,7 +3,6 @@
 from typing import Any
 
 from transformers import CONFIG_MAPPING
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 # The same computation under the same tensor names. MiMo's further layers only draft tokens.
 _SAME_MODEL = {"kimi_k2": "deepseek_v3", "mimo": "qwen2", "minimax_m3": "minimax_m3_vl_text"}
@@ -14,6 +13,8 @@ def as_known_model(config: dict[str, Any], trust_remote_code: bool) -> dict[str,
 
     A config that brings no code is taken to be the class that it names, as servers take it.
     """
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
     model_type = str(config.get("model_type"))
     # Kimi K2's own code cannot train, and its tokenizer needs the trust all the same.
     runs_own_code = trust_remote_code and config.get("auto_map") and model_type != "kimi_k2"

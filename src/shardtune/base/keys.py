@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from shardtune.errors import UserError
-from shardtune.quant.importers.names import spellings
+from shardtune.quant.importers.module_names import spellings
 from shardtune.quant.lazy import LazyMatrix, LazyTensor, Stored
 
 if TYPE_CHECKING:

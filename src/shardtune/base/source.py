@@ -27,7 +27,7 @@ from shardtune.errors import UserError
 from shardtune.locks import watching_hub_locks
 from shardtune.quant.importers import Importer, choose_importer
 from shardtune.quant.importers.bitsandbytes import BitsAndBytes
-from shardtune.quant.importers.names import ModuleList
+from shardtune.quant.importers.module_names import ModuleList
 from shardtune.quant.lazy import LazyTensor, Stored
 from shardtune.quant.quantize import quantized_format
 from shardtune.quant.weight import WeightFormat

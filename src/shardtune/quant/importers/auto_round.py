@@ -10,7 +10,7 @@ from shardtune.errors import UserError
 from shardtune.quant.importers.awq import Awq
 from shardtune.quant.importers.base import Importer, Module, unsupported
 from shardtune.quant.importers.gptq import Gptq
-from shardtune.quant.importers.names import Names, spellings, with_parents
+from shardtune.quant.importers.module_names import Names, spellings, with_parents
 from shardtune.quant.lazy import LazyMatrix
 from shardtune.quant.weight import WeightFormat
 

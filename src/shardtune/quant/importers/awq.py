@@ -7,7 +7,7 @@ from torch import Tensor
 
 from shardtune.quant.bitstream import unpack_stream
 from shardtune.quant.importers.base import Importer, Module, ceil_div, group_width, unsupported
-from shardtune.quant.importers.names import Names
+from shardtune.quant.importers.module_names import Names
 from shardtune.quant.lazy import LazyMatrix, LazyTensor, Stored
 from shardtune.quant.weight import FrozenWeight, WeightFormat
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardtune.errors import UserError
-from shardtune.quant.importers.names import ModuleList, Names
+from shardtune.quant.importers.module_names import ModuleList, Names
 from shardtune.quant.lazy import LazyMatrix, LazyTensor, Stored
 from shardtune.quant.weight import WeightFormat
 

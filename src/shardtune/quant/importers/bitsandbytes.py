@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardtune.errors import UserError
 from shardtune.quant.importers.base import Importer, Module, ceil_div, unsupported
-from shardtune.quant.importers.names import Names
+from shardtune.quant.importers.module_names import Names
 from shardtune.quant.lazy import LazyMatrix
 from shardtune.quant.quantize import TABLES, block_format, from_blocks, from_int8, quantized_format
 from shardtune.quant.weight import FrozenWeight, WeightFormat

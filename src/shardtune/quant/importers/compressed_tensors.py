@@ -18,7 +18,7 @@ from shardtune.quant.importers.base import (
     unsupported,
 )
 from shardtune.quant.importers.floats import EXPONENT, float_matrix, fp8_format, mxfp4_format, nvfp4_format
-from shardtune.quant.importers.names import Names, any_of, spellings
+from shardtune.quant.importers.module_names import Names, any_of, spellings
 from shardtune.quant.lazy import LazyMatrix, LazyTensor
 from shardtune.quant.weight import FrozenWeight, WeightFormat
 

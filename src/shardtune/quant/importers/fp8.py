@@ -6,7 +6,7 @@ import torch
 
 from shardtune.quant.importers.base import Importer, Module
 from shardtune.quant.importers.floats import EXPONENT, PAIRS, float_matrix, fp8_format, mxfp4_format
-from shardtune.quant.importers.names import Names
+from shardtune.quant.importers.module_names import Names
 from shardtune.quant.lazy import LazyMatrix, LazyTensor
 from shardtune.quant.weight import WeightFormat
 

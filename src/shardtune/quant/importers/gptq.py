@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardtune.quant.bitstream import read_stream, read_words, unpack_stream
 from shardtune.quant.importers.base import Importer, Module, activation_order, ceil_div, group_width, unsupported
-from shardtune.quant.importers.names import Names
+from shardtune.quant.importers.module_names import Names
 from shardtune.quant.lazy import LazyMatrix, LazyTensor
 from shardtune.quant.weight import FrozenWeight, WeightFormat
 

@@ -9,7 +9,7 @@ from shardtune.errors import UserError
 from shardtune.quant.importers.base import Module, unsupported
 from shardtune.quant.importers.floats import EXPONENT, float_matrix, fp8_format, mxfp4_format, nvfp4_format
 from shardtune.quant.importers.fp8 import Fp8
-from shardtune.quant.importers.names import Names, spellings, with_parents
+from shardtune.quant.importers.module_names import Names, spellings, with_parents
 from shardtune.quant.lazy import LazyMatrix
 from shardtune.quant.weight import WeightFormat
 

@@ -4,7 +4,7 @@ import torch
 
 from shardtune.quant.importers.base import Importer, Module
 from shardtune.quant.importers.floats import float_matrix, mxfp4_format
-from shardtune.quant.importers.names import Names
+from shardtune.quant.importers.module_names import Names
 from shardtune.quant.lazy import LazyMatrix
 from shardtune.quant.weight import WeightFormat
 
