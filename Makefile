@@ -6,6 +6,8 @@ INSTALLED := $(VENV)/installed
 # What a machine with PyTorch, Transformers and PEFT still lacks for `gpu-check`.
 GPU_WHEELS := annotated-types bitsandbytes orjson pydantic pydantic-core typing-extensions typing-inspection
 GPU_PYTHON_VERSION ?= 3.12
+# The tests start hundreds of processes, which must not each compile every module again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint test-oldest gpu-check gpu-ready gpu-wheels gpu-simulated stand-in
 
