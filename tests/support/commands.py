@@ -29,9 +29,13 @@ _context.set_forkserver_preload(
         "transformers.models.auto.modeling_auto",
         "transformers.models.auto.tokenization_auto",
         "transformers.models.llama.modeling_llama",
+        "huggingface_hub.hf_file_system",
         "matplotlib.figure",
+        "matplotlib.backends.backend_agg",
+        "rich.progress",
         "pytest",
         "tests.support.lockstep",
+        "tests.support.startup.preload",
     ]
 )
 

@@ -107,7 +107,7 @@ class ModelFiles:
                 return Path(hf_hub_download(self._name, "config.json", revision=revision))
             except errors.RemoteEntryNotFoundError:
                 raise _no_config(list_repo_files(self._name, revision=revision)) from None
-        except (*REQUEST_ERRORS, errors.HFValidationError) as error:
+        except (*REQUEST_ERRORS, errors.HFValidationError) as error:  # type: ignore[misc]
             raise download_error(error, "config.json") from None
 
 

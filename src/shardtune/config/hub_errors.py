@@ -8,7 +8,7 @@ from huggingface_hub import constants, errors
 from shardtune.errors import UserError
 
 # What a request can raise. The HTTP library's own errors are no `OSError`, and its name differs between releases.
-REQUEST_ERRORS: tuple[type[Exception], ...] = (OSError, errors.HTTPError)  # type: ignore[attr-defined]
+REQUEST_ERRORS: tuple[type[Exception], ...] = (OSError, errors.HTTPError)
 _KEPT = "Files that are complete stay in the cache"
 
 

@@ -114,7 +114,8 @@ class FrozenHeadLoss:
     @torch.no_grad()
     def add_slab(self, weight: Tensor, bias: Tensor | None, start: int) -> None:
         """Take in the head's rows from `start` on: `weight` is `[rows, width]`."""
-        weigh, blend, summarize = (kernel.variant(self.compiled) for kernel in (_weigh, _blend, _summarize))
+        weigh, blend = _weigh.variant(self.compiled), _blend.variant(self.compiled)
+        summarize = _summarize.variant(self.compiled)
         for rows in _chunks(self.hidden, weight):
             columns = self.labels[rows] - start
             products = matmul(self.hidden[rows], weight.T)

@@ -112,7 +112,8 @@ def run_attention(
     that this does not cover, such as one with a key-value cache, runs that code.
     """
     if len(args) == 1:
-        args, kwargs = (), kwargs | {"hidden_states": args[0]}
+        kwargs["hidden_states"] = args[0]
+        args = ()
     implementation, tables = module.config._attn_implementation, kwargs.get("position_embeddings")
     rotates_whole_heads = tables is not None and tables[0].ndim == 3 and tables[0].shape[2] == module.head_dim
     has_cache = any(kwargs.get(name) is not None for name in CACHE_ARGUMENTS)

@@ -67,7 +67,7 @@ def _check_recurrent(module: Any) -> Fuse | None:
         small, mixers = _small_mamba2(module), [partial(mamba2, norm=norm) for norm in _mamba2_norms(module)]
     else:
         small, mixers = _small_mixer(module), [short_convolution]
-    mixer = next(filter(partial(_agrees, small), mixers), None)
+    mixer = next((mixer for mixer in mixers if _agrees(small, mixer)), None)
     return None if mixer is None else lambda module, settings: partial(run_recurrent, module, mixer, settings)
 
 
