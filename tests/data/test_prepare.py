@@ -13,13 +13,12 @@ import datasets
 import numpy as np
 import pytest
 import tiktoken
-from tokenizers import Regex, normalizers, pre_tokenizers, trainers
 from transformers import AutoTokenizer
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
 from shardtune.config.options import Options
+from shardtune.data.chat.encode import make_tokenize
 from shardtune.data.chat.tokenizer import load_tokenizer
-from shardtune.data.chat.words import make_tokenize, splits_at_spaces
 from shardtune.errors import UserError
 from tests.support.chats import chat, prepare, save_tokenizer, texts, trained
 from tests.support.commands import run_cli, run_ranks
@@ -159,19 +158,12 @@ def awkward_texts(count):
     return ["".join(generator.choices(pieces, k=20)) for _ in range(count)]
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "qwen", "whole"])
-def test_word_by_word_tokens_are_those_of_the_whole_text(kind):
-    tokenizer = byte_tokenizer()
-    backend = tokenizer.backend_tokenizer
-    if kind != "gpt2":
-        splits = [pre_tokenizers.Split(Regex(PRETOKENIZE_REGEX), "isolated")] * (kind == "qwen")
-        backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(False, use_regex=False)])
-        backend.normalizer = normalizers.NFC()
-    samples = awkward_texts(2000)
-    special = list(tokenizer.get_added_vocab())
-    backend.train_from_iterator(samples, trainers.BpeTrainer(vocab_size=2000, special_tokens=special))
-    assert splits_at_spaces(backend) == (kind != "whole")
-    assert list(map(make_tokenize(tokenizer), samples)) == tokenizer(samples, add_special_tokens=False)["input_ids"]
+def test_a_tokenizers_saved_truncation_and_padding_change_no_tokens():
+    tokenizer, samples = byte_tokenizer(), awkward_texts(50)
+    expected = tokenizer(samples, add_special_tokens=False)["input_ids"]
+    tokenizer.backend_tokenizer.enable_truncation(4)
+    tokenizer.backend_tokenizer.enable_padding(length=500)
+    assert list(map(make_tokenize(tokenizer), samples)) == expected
 
 
 def test_first_generation_qwen_matches_tiktoken(tmp_path):

@@ -13,13 +13,24 @@ from shardtune.config.options import Options
 from shardtune.data.chat.rewriting import ChatRewriter
 from shardtune.data.chat.template import ChatTemplate, Segments
 from shardtune.data.chat.tokenizer import DEFAULT_TEMPLATE, lacks_template, leading_ids
-from shardtune.data.chat.words import make_tokenize
 from shardtune.data.example import IGNORED
 from shardtune.data.rows.forms import Chat, Text, Tokens
 from shardtune.data.rows.messages import BadRow, Message, as_text, shared_start, wrong
 
 # A text that is cut in the middle of a word may end in more tokens than the whole word has.
 _TOKENS_AT_A_SEAM = 16
+
+
+def make_tokenize(tokenizer: Any) -> Callable[[str], list[int]]:
+    """Return a function that gives what `tokenizer.encode(text, add_special_tokens=False)` does, but faster."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is None:
+        return lambda text: tokenizer.encode(text, add_special_tokens=False)
+    # tokenizer.json may carry the settings of whoever saved it.
+    backend.no_truncation()
+    backend.no_padding()
+    # Only the batch method can leave out the tokens' offsets.
+    return lambda text: backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
 
 class Encoder:
