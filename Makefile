@@ -22,7 +22,7 @@ demo: $(INSTALLED)
 # These tests start more ranks than most machines have GPUs.
 test test-oldest: export CUDA_VISIBLE_DEVICES :=
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(PYTEST_ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

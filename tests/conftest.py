@@ -9,6 +9,14 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 pytest_plugins = [f"tests.support.fixtures.{name}" for name in ("ollama", "option_reader", "trained_runs")]
 
 
+# Started first, so that no worker is left alone with one of them at the end.
+SLOWEST_FILES = ("test_real_model.py", "test_compiled.py", "test_reported_setups.py", "test_out_of_memory.py")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in SLOWEST_FILES)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("two_gpus"):
         import torch

@@ -8,6 +8,8 @@ from shardtune.config.objective_traits import ObjectiveTraits
 
 Switch = Literal["auto"] | bool
 
+# Each is the name of its package, and of the folder that it may write in `output_dir`.
+TRACKERS = ("tensorboard", "wandb")
 # Each has its loss in the file of its name in `training/objectives/`.
 OBJECTIVES = {
     "sft": ObjectiveTraits("replies", mean_over="tokens", dropout=True),
@@ -195,7 +197,7 @@ class OutputOptions(_Group):
     eval_steps: float | None = option(None, "Steps between evaluations, or below 1 a share of the run.", gt=0)
     load_best_model_at_end: bool = option(False, "Save the weights with the lowest evaluation loss.")
     early_stopping_patience: int | None = option(None, "Stop after this many evaluations without a gain.", ge=1)
-    report_to: list[Literal["tensorboard", "wandb", "none"]] = option([], "Where else to send the metrics.")
+    report_to: list[Literal[*TRACKERS, "none"]] = option([], "Where else to send the metrics.")  # type: ignore[valid-type]
     run_name: str | None = option(None, "The run's name in Weights & Biases.")
 
 

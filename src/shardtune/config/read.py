@@ -65,7 +65,7 @@ def read_options(
     resolved = options.resolved()
     if options.adapter and (idle := [name for name in FIXED_BY_ADAPTER if name in options.model_fields_set]):
         notice(f"No effect here: {', '.join(idle)} (the rank, alpha and targets of the adapter apply).")
-    if options.lora_dropout and options.objective != "sft":
+    if options.lora_dropout and not options.objective_traits.dropout:
         notice("No effect here: lora_dropout (dropout is off in preference tuning).")
     return resolved
 

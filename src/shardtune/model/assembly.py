@@ -126,6 +126,8 @@ def prepare_model(
     model, root = assemble(
         source, tuning, formats, DTYPES[options.precision], placement, ranks, packing, options.matmul
     )
+    if isinstance(root, PackedModel):
+        _require_same_packing(root.packing, ranks)
     if options.matmul != "default" and any(matrix.experts for matrix in checkpoint.matrices.values()):
         notice(f"matmul {options.matmul} has no effect on the experts, whose batched products have no 8-bit kernel.")
     if ranks.device.type == "cpu" and placement.reuse_memory:
@@ -133,6 +135,15 @@ def prepare_model(
     given = starting_values(model, tuning, adapter, options.adapter) if options.adapter else {}
     load_weights(model, checkpoint, given, options.seed, ranks)
     return Prepared(model, root, source, tuning, tokenizer, ranks)
+
+
+def _require_same_packing(packing: Packing, ranks: Ranks) -> None:
+    """Refuse ranks that would cut a step differently. Each has checked by itself whether its layers can be packed."""
+    if len(set(ranks.gather(packing.padding_free))) > 1:
+        raise UserError(
+            "the model's layers can be packed on some ranks and not on others. "
+            "Give every node the same versions of shardtune, PyTorch and Transformers."
+        )
 
 
 def load_model(options: Options, source: ModelSource, placement: Placement, ranks: Ranks) -> PreTrainedModel:

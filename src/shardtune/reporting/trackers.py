@@ -15,7 +15,7 @@ from shardtune.runs.history import Record
 
 def check_trackers(options: Options) -> None:
     """Refuse a tracker whose package is missing, before the run loads anything."""
-    for name in TRACKERS.keys() & options.report_to:
+    for name in SENDERS.keys() & options.report_to:
         if importlib.util.find_spec(name) is None:
             raise UserError(f"report_to {name} needs a package that is not installed: pip install {name}")
     if options.run_name and "wandb" not in options.report_to:
@@ -23,14 +23,14 @@ def check_trackers(options: Options) -> None:
 
 
 class Tracker:
-    """Runs the function `TRACKERS[name]` in a thread, and feeds it the records through a queue."""
+    """Runs the function `SENDERS[name]` in a thread, and feeds it the records through a queue."""
 
     def __init__(self, name: str, options: Options, run_id: str, first_step: int) -> None:
         self._queue: queue.SimpleQueue[Record | None] = queue.SimpleQueue()
 
         def serve() -> None:
             try:
-                TRACKERS[name](iter(self._queue.get, None), options, run_id, first_step)
+                SENDERS[name](iter(self._queue.get, None), options, run_id, first_step)
             except Exception as error:
                 notice(f"report_to {name} has failed, and the run goes on without it: {error}")
 
@@ -85,4 +85,4 @@ def _to_wandb(records: Iterable[Record], options: Options, run_id: str, first_st
     run.finish()
 
 
-TRACKERS = {"tensorboard": _to_tensorboard, "wandb": _to_wandb}
+SENDERS = {"tensorboard": _to_tensorboard, "wandb": _to_wandb}

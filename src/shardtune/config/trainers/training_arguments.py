@@ -1,7 +1,7 @@
 """Transformers' `TrainingArguments`, on which TRL, LLaMA-Factory and run_fsdp_qlora.py build."""
 
 from shardtune.config.given import as_bool, as_list
-from shardtune.config.options import option
+from shardtune.config.options import TRACKERS, option
 from shardtune.config.trainers import common
 from shardtune.config.trainers.accelerate import FSDP, LAYOUTS
 from shardtune.config.trainers.environment import show_gpus
@@ -111,9 +111,9 @@ def set_resume(out: Translation, checkpoint: bool | str | None) -> None:
 
 
 def _set_reporters(out: Translation, names: list[str]) -> None:
-    out.set(report_to=[name for name in names if name in ("tensorboard", "wandb")])
-    if others := sorted(set(names) - {"tensorboard", "wandb", "none"}):
-        out.differences.append(f"metrics can go to tensorboard and wandb, and not to {', '.join(others)}")
+    out.set(report_to=[name for name in names if name in TRACKERS])
+    if others := sorted(set(names) - {*TRACKERS, "none"}):
+        out.differences.append(f"metrics can go to {' and '.join(TRACKERS)}, and not to {', '.join(others)}")
 
 
 def set_fsdp(out: Translation, fsdp: bool | str | list[str]) -> None:

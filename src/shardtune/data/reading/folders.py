@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
+from shardtune.config.options import TRACKERS
 from shardtune.config.run_file import LEDGER
 from shardtune.console import notice
 from shardtune.data.reading.readers import ENDINGS, file_kind
@@ -22,7 +23,7 @@ _ABOUT_THE_DATA = re.compile(
 _NEVER_DATA = {".py", ".sh", ".sbatch", ".slurm", ".ipynb", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".jinja"}
 _NEVER_DATA |= {".log", ".out", ".err", ".lock", ".bak", ".png", ".jpg", ".jpeg", ".gif", ".webp", ".svg", ".gguf"}
 # What a run writes to its folder without listing it in the ledger.
-_UNLISTED_OUTPUT = re.compile(r"checkpoint-\d+(\.damaged(-\d+)?)?|replaced(-\d+)?|tensorboard|wandb")
+_UNLISTED_OUTPUT = re.compile("|".join([r"checkpoint-\d+(\.damaged(-\d+)?)?", r"replaced(-\d+)?", *TRACKERS]))
 
 
 def glob_files(pattern: Path) -> list[Path]:
