@@ -10,6 +10,7 @@ from shardtune.config.adapter_folder import adapter_folder
 from shardtune.config.options import Options
 from shardtune.console import notice
 from shardtune.data.chat.added import show_in_replies
+from shardtune.data.chat.vocabularies import load_sentencepiece, load_tekken, needs_sentencepiece
 from shardtune.errors import UserError
 
 if TYPE_CHECKING:
@@ -50,16 +51,14 @@ def _download(model: str, revision: str | None, with_code: bool) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
+    from shardtune.config.hub_errors import download_error
+
     patterns = TOKENIZER_FILES + ["*.py"] * with_code
     try:
         with disable_progress_bars():
             return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
     except Exception as error:  # The hub's client raises those of its HTTP library too.
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"model: {model!r} is not a folder, and the hub did not serve it ({reason}). "
-            "Check the name. For a gated or private model, request access and run `hf auth login`."
-        ) from error
+        raise UserError(f"model {model}: {download_error(error, 'its tokenizer')}.") from error
 
 
 def read_context_length(options: Options) -> int | None:
@@ -172,12 +171,24 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def _load(folder: Path, options: Options) -> "PreTrainedTokenizerBase":
-    from transformers import AutoTokenizer
+    from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig
 
     if not _has_vocabulary(folder) and not (folder / "tokenizer_config.json").is_file():
         return _empty_tokenizer()
+    settings, tekken = _read_json(folder / "tokenizer_config.json"), folder / "tekken.json"
+    is_lone = not (folder / "tokenizer.json").is_file() and "auto_map" not in settings
+    # Where mistral-common is installed, Transformers would give its tokenizer, which has no template and no offsets.
+    hints: dict[str, Any] = {"mistral_format": False} if tekken.is_file() else {}
+    config = _read_json(folder / "config.json")
+    if str(config.get("model_type")) not in CONFIG_MAPPING and not (options.trust_remote_code and "auto_map" in config):
+        # Transformers would read it as a generic config, which fails on RoPE settings such as Kimi K2's.
+        hints["config"] = PreTrainedConfig()
     try:
-        return AutoTokenizer.from_pretrained(os.fspath(folder), trust_remote_code=options.trust_remote_code)
+        if is_lone and tekken.is_file():
+            return load_tekken(tekken, settings)
+        if is_lone and needs_sentencepiece(folder / "tokenizer.model"):
+            return load_sentencepiece(folder / "tokenizer.model", settings)
+        return AutoTokenizer.from_pretrained(os.fspath(folder), trust_remote_code=options.trust_remote_code, **hints)
     except Exception as error:  # The tokenizers library raises plain Exceptions.
         raise UserError(f"model: the tokenizer in {folder} cannot be loaded: {error}") from error
 
