@@ -35,11 +35,31 @@ TILE_BYTES = 2**23
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
-# Larger blocks go back to the system when they are freed. Before 2.35, glibc refuses the second size.
-_LARGEST_REUSED_BLOCKS = (2**25, 2**27)
 MOST_IDLE_BYTES = 640 * 2**20
+_SHORT_PACK_TOKENS = 256
 _process = functools.cache(psutil.Process)
 _LIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+class Heap(NamedTuple):
+    """How much freed memory a rank keeps for reuse."""
+
+    # Larger blocks go back to the system when they are freed. Before 2.35, glibc refuses a limit above 32 MiB.
+    largest_block: int
+    most_idle: int
+
+
+_ROOMY_HEAP = Heap(largest_block=2**27, most_idle=MOST_IDLE_BYTES)
+_TIGHT_HEAP = Heap(largest_block=2 * TILE_BYTES, most_idle=32 * 2**20)
+
+
+def heap_for(is_sharded: bool, pack_tokens: int) -> Heap:
+    """Return the heap for a run.
+
+    A short pack's activations are small, so the large blocks are gathered layers and slabs of the vocabulary. Keeping
+    those would leave holes of their sizes, and cost a sharded rank as much as its share of the weights.
+    """
+    return _TIGHT_HEAP if is_sharded and pack_tokens <= _SHORT_PACK_TOKENS else _ROOMY_HEAP
 
 
 def block_sizes(tensor: Tensor) -> BlockSizes:
@@ -60,7 +80,7 @@ def prefers_tiles(query: Tensor) -> bool:
     return query.is_cpu and query.dtype == torch.bfloat16
 
 
-def tune_host_memory(reuse: bool = True) -> None:
+def tune_host_memory(reuse: bool = True, heap: Heap = _ROOMY_HEAP) -> None:
     """Limit oneDNN's caches, and with `reuse` make glibc keep freed blocks. Call it before the first matmul.
 
     Without `reuse`, a rank is slower and holds a few hundred MiB less.
@@ -70,23 +90,23 @@ def tune_host_memory(reuse: bool = True) -> None:
         os.environ.setdefault(cache, "128")
     # Otherwise glibc returns activations to the system after each step, and the next step faults every page in.
     if _LIBC:
-        for size in _LARGEST_REUSED_BLOCKS if reuse else [2**20]:
+        for size in (min(2**25, heap.largest_block), heap.largest_block) if reuse else [2**20]:
             _LIBC.mallopt(_MMAP_THRESHOLD, size)
         if reuse:
             _LIBC.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
 
 
 class HeapLimit:
-    """Returns the heap's free pages once the process outgrows the most that it has needed by `MOST_IDLE_BYTES`.
+    """Returns the heap's free pages once the process outgrows the most that it has needed by `most_idle` bytes.
 
     glibc often cannot put an aligned block where one of that size was freed, so the heap would grow with every layer.
     """
 
-    def __init__(self) -> None:
-        self._most_needed = 0
+    def __init__(self, most_idle: int = MOST_IDLE_BYTES) -> None:
+        self._most_idle, self._most_needed = most_idle, 0
 
     def __call__(self) -> None:
-        if _LIBC and resident_bytes() > self._most_needed + MOST_IDLE_BYTES:
+        if _LIBC and resident_bytes() > self._most_needed + self._most_idle:
             _LIBC.malloc_trim(0)
             self._most_needed = max(self._most_needed, resident_bytes())
 

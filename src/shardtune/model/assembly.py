@@ -19,7 +19,7 @@ from shardtune.config.options import Options
 from shardtune.console import notice
 from shardtune.data.chat.tokenizer import load_tokenizer
 from shardtune.data.packs import Packing
-from shardtune.kernels.cpu import tune_host_memory
+from shardtune.kernels.cpu import heap_for, tune_host_memory
 from shardtune.kernels.eight_bit import FORMATS, check_hardware
 from shardtune.kernels.settings import KernelSettings
 from shardtune.layers.frozen import Frozen
@@ -121,8 +121,9 @@ def prepare_model(
             WeightFormat(matrix.columns, checkpoint.dtype(matrix.name)) if is_embedding else checkpoint.format(matrix)
         )
 
+    heap = heap_for(placement.shard_ranks > 1, placement.pack_tokens)
     if ranks.device.type == "cpu":
-        tune_host_memory(placement.reuse_memory)
+        tune_host_memory(placement.reuse_memory, heap)
     model, root = assemble(
         source, tuning, formats, DTYPES[options.precision], placement, ranks, packing, options.matmul
     )
@@ -131,7 +132,7 @@ def prepare_model(
     if options.matmul != "default" and any(matrix.experts for matrix in checkpoint.matrices.values()):
         notice(f"matmul {options.matmul} has no effect on the experts, whose batched products have no 8-bit kernel.")
     if ranks.device.type == "cpu" and placement.reuse_memory:
-        limit_heap([*decoder_layers(model), *model.get_output_embeddings().slabs])
+        limit_heap([*decoder_layers(model), *model.get_output_embeddings().slabs], heap.most_idle)
     given = starting_values(model, tuning, adapter, options.adapter) if options.adapter else {}
     load_weights(model, checkpoint, given, options.seed, ranks)
     return Prepared(model, root, source, tuning, tokenizer, ranks)

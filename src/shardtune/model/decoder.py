@@ -46,8 +46,8 @@ def save_activation_memory(model: PreTrainedModel, placement: Placement) -> None
         layer.forward = _recomputing(layer, offload, is_last=layer is recomputed[-1])
 
 
-def limit_heap(units: Iterable[nn.Module]) -> None:
-    _between_passes(units, HeapLimit())
+def limit_heap(units: Iterable[nn.Module], most_idle: int) -> None:
+    _between_passes(units, HeapLimit(most_idle))
 
 
 def mark_each_layer(model: PreTrainedModel, device: torch.device) -> None:
