@@ -101,13 +101,21 @@ ENTRIES = {
     "torch.utils._pytree.tree_leaves": lambda leaves: leaves({"a": (1, [2])}) == [1, 2],
     "torch.utils._pytree.tree_map_only": lambda map_only: map_only(int, str, [1, 2.0]) == ["1", 2.0],
     "transformers.conversion_mapping.get_model_conversion_mapping": takes("model"),
+    "transformers.convert_slow_tokenizer.SentencePieceExtractor": lambda kind: takes("self", "model_type")(
+        kind.extract
+    ),
+    "transformers.convert_slow_tokenizer.SpmConverter": lambda kind: takes("proto", "vocab", "merges")(
+        kind.build_tokenizer_from_spm_proto
+    ),
     "transformers.convert_slow_tokenizer.TikTokenConverter": accepts("pattern", "extra_special_tokens"),
+    "transformers.convert_slow_tokenizer.import_protobuf": lambda load: not load().ModelProto().pieces,
     "transformers.core_model_loading.WeightConverter": takes("source_patterns", "target_patterns", "operations"),
     "transformers.core_model_loading.WeightRenaming": lambda kind: kind("a", "b").was_used() is False,
     "transformers.core_model_loading.dot_natural_key": lambda key: key("layers.2") < key("layers.10"),
     "transformers.core_model_loading.rename_source_key": lambda rename: rename("a.b", [], []) == ("a.b", None),
     "transformers.core_model_loading.revert_weight_conversion": takes("model", "state_dict"),
     "transformers.dynamic_module_utils.get_class_from_dynamic_module": accepts("class_reference", "revision"),
+    "transformers.integrations.mistral.convert_tekken_tokenizer": takes("tokenizer_file"),
     "transformers.initialization.no_init_weights": lambda manager: hasattr(manager(), "__enter__"),
     "transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES": lambda names: "llama" in names,
     "transformers.models.qwen2.tokenization_qwen2.PRETOKENIZE_REGEX": lambda pattern: r"\p{L}" in pattern,

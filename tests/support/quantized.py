@@ -195,7 +195,7 @@ def microscaled(layout):
 
 
 def modelopt(algorithm):
-    """Model Optimizer's names for what compressed-tensors encodes. `benchmarks.checks.modelopt` uses the real one."""
+    """Model Optimizer's names for what compressed-tensors encodes. A check in `benchmarks` uses the real one."""
     layouts = {"NVFP4": "nvfp4-pack-quantized", "MXFP4": "mxfp4-pack-quantized", "MXFP8": "mxfp8-quantized"}
     by_tensor = compressed("float-quantized", num_bits=8, type="float", strategy="tensor")
     _, encode_values = by_tensor if algorithm == "FP8" else microscaled(layouts[algorithm])

@@ -1,6 +1,6 @@
 """Decode what NVIDIA's Model Optimizer encodes, and compare with its own decoding. It needs `nvidia-modelopt`.
 
-python -m benchmarks.checks.modelopt
+python -m benchmarks.checks.match_modelopt
 """
 
 import torch
