@@ -19,6 +19,7 @@ from shardtune.config.options import Options
 from shardtune.console import notice
 from shardtune.data.chat.tokenizer import load_tokenizer
 from shardtune.data.packs import Packing
+from shardtune.errors import UserError
 from shardtune.kernels.cpu import heap_for, tune_host_memory
 from shardtune.kernels.eight_bit import FORMATS, check_hardware
 from shardtune.kernels.settings import KernelSettings
