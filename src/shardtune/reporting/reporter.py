@@ -5,7 +5,7 @@ from collections.abc import Callable
 from shardtune.activity import bounded_wait
 from shardtune.config.options import Options
 from shardtune.reporting.progress import ProgressDisplay
-from shardtune.reporting.trackers import TRACKERS, Tracker
+from shardtune.reporting.trackers import SENDERS, Tracker
 from shardtune.runs.history import History, Record
 
 Callback = Callable[[Record], object] | None
@@ -22,7 +22,7 @@ class Reporter:
     ) -> None:
         self._history, self._callback = history, callback
         self._display = ProgressDisplay(history.step, total) if is_first else None
-        names = TRACKERS.keys() & options.report_to if is_first else ()
+        names = SENDERS.keys() & options.report_to if is_first else ()
         self._trackers = [Tracker(name, options, run_id, history.step + 1) for name in names]
 
     def report(self, record: Record) -> None:
