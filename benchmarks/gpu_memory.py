@@ -1,11 +1,14 @@
 """Large runs on PyTorch's real allocator, under the cap of a smaller GPU: python -m benchmarks.gpu_memory [CASE ...]
 
 It runs on a GPU or on the stand-in. One rank takes its steps, on random weights, beside a process group that does
-nothing, so the loss means nothing. A case fails if it runs out of memory, or holds more than its plan allows.
+nothing, so the loss means nothing. A case fails if it runs out of memory, or if its plan is under its peak or more than
+10% over. The cases of published configs run only when they are named, and read them from SHARDTUNE_TEST_DATA.
 """
 
 import argparse
+import gc
 import multiprocessing
+import os
 import sys
 import tempfile
 import time
@@ -36,6 +39,31 @@ CASES = {
     "short-examples": (planning.LLAMA_8B, NF4 | {"gpu_memory": "16GiB", "max_length": 32, "batch_size": 256}),
 }
 
+TWO_GPUS = {"gpus": 2, "batch_size": 2, "gpu_memory": "24GiB", "host_memory": "64GiB"}
+# A published config, how many of its layers to keep, and options. Each kind of layer is among those kept.
+FAMILIES = {
+    "llama": ("nvidia--Llama-3.1-70B-Instruct-FP8", 4, TWO_GPUS),
+    "qwen3.5": ("Qwen--Qwen3.5-27B", 4, TWO_GPUS | NF4),
+    "nemotron-h": ("nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", 6, TWO_GPUS | NF4),
+    "gemma4": ("google--gemma-4-26B-A4B", 6, TWO_GPUS | NF4),
+    "gpt-oss": ("openai--gpt-oss-20b", 4, TWO_GPUS),
+    "deepseek-v3": ("deepseek-ai--DeepSeek-V3", 5, TWO_GPUS | {"gpu_memory": "72GiB"}),
+    "qwen3-moe": ("Qwen--Qwen3-235B-A22B", 3, TWO_GPUS | NF4),
+}
+WHOLE_QWEN = "qwen3.5-27b-32k"
+
+
+def runs_of(case):
+    """The name, config and options of each of a case's runs."""
+    if case in CASES:
+        return [(case, *CASES[case])]
+    data = Path(os.environ["SHARDTUNE_TEST_DATA"])
+    if case == WHOLE_QWEN:
+        return [(case, planning.published(data, "Qwen--Qwen3.5-27B"), TWO_GPUS | NF4 | {"max_length": 32768})]
+    name, layers, options = FAMILIES[case]
+    config = planning.published(data, name, layers)
+    return [(f"{case}, {length} tokens", config, options | {"max_length": length}) for length in (2048, 32768)]
+
 
 @torch.no_grad()
 def fill(root, device):
@@ -55,10 +83,20 @@ def varied_lengths(plan, random):
     return random.integers(longest // 4, longest + 1, max(1, room // longest)).tolist()
 
 
-def check(name, config, options):
+def check_case(case, steps):
     device = claim_device(Task())
     if device.type != "cuda":
         raise RuntimeError("PyTorch sees no GPU. `make gpu-simulated` runs this on the stand-in.")
+    if stand_in.IS_ACTIVE:
+        answer_for_the_device()
+    passed = [check(*run, device, steps) for run in runs_of(case)]
+    return all(passed)
+
+
+def check(name, config, options, device, steps):
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
     with tempfile.TemporaryDirectory() as folder:
         plan = planning.plan_for(Path(folder), config, **options)
         machine, total = plan.estimator.machine, torch.cuda.get_device_properties(device).total_memory
@@ -71,12 +109,10 @@ def check(name, config, options):
         started = time.perf_counter()
         with first_of_ranks(plan, device) as ranks:
             root = build(plan, ranks)
-            if stand_in.IS_ACTIVE:
-                answer_for_the_device()
-            else:
+            if not stand_in.IS_ACTIVE:
                 fill(root, device)
             optimizer = Optimizer(root.model, plan.estimator.options, ranks)
-            for lengths in (None, varied_lengths(plan, np.random.default_rng(0)), None):
+            for lengths in (None, varied_lengths(plan, np.random.default_rng(0)), None)[:steps]:
                 take_step(plan, root, optimizer, lengths)
             torch.cuda.synchronize()
     peak, planned = torch.cuda.max_memory_allocated(), plan.memory.tensor_bytes
@@ -87,16 +123,17 @@ def check(name, config, options):
         f"    {plan.describe_layout()}",
         flush=True,
     )
-    return plan.fits and abs(planned / peak - 1) <= 0.1
+    return plan.fits and peak <= planned <= 1.1 * peak
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: all of {', '.join(CASES)}")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"{', '.join([*CASES, *FAMILIES, WHOLE_QWEN])}")
+    parser.add_argument("--steps", type=int, default=3, choices=[1, 2, 3])
+    arguments = parser.parse_args()
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        names = parser.parse_args().cases or CASES
-        failed = [name for name in names if not pool.apply(check, [name, *CASES[name]])]
-    sys.exit(f"does not fit, or is off by over 10%: {', '.join(failed)}" if failed else 0)
+        failed = [case for case in arguments.cases or CASES if not pool.apply(check_case, [case, arguments.steps])]
+    sys.exit(f"does not fit, or the plan is under the peak or over by 10%: {', '.join(failed)}" if failed else 0)
 
 
 if __name__ == "__main__":

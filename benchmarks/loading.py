@@ -49,9 +49,7 @@ def memory(arguments):
             host_memory=arguments.host_memory,
         ).resolved()
         footprints = run_ranks(arguments.nproc, measure_training, options)
-    inventory = take_inventory(options, ModelSource(options))
-    groups = [*(inventory.kinds[kind] for kind in inventory.layers), *inventory.slabs, inventory.root]
-    share = sum(held.rows * held.row_bytes for group in groups for held in group if not held.trained) / arguments.nproc
+    share = take_inventory(options, ModelSource(options)).frozen_bytes / arguments.nproc
     for rank, footprint in enumerate(footprints):
         print(
             f"rank {rank}: peak {footprint.peak / GIB:.2f} GiB; added {footprint.added_private / GIB:.2f} GiB"

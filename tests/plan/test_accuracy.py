@@ -5,6 +5,7 @@ import json
 import pytest
 
 from benchmarks.support.random_checkpoint import write_random_checkpoint
+from shardtune.plan.memory import UNTRACED_BYTES
 from tests.support.commands import flags, read_metrics, run_cli, run_ranks
 from tests.support.models import write_token_rows
 from tests.support.planner.planning import LLAMA_2_7B, LLAMA_8B, QWEN3_30B_A3B, QWEN_72B_INT4, plan_for
@@ -40,7 +41,8 @@ def planned_and_simulated(folder, config, options):
 @pytest.mark.parametrize("name", SIMULATED)
 def test_the_plan_is_near_the_simulated_peak(name, tmp_path):
     ((memory, peak),) = run_ranks(1, planned_and_simulated, tmp_path, *SIMULATED[name])
-    assert 0.98 <= memory.tensor_bytes / peak["device"] <= 1.1
+    # The simulation has no cuBLAS, for whose work space the plan allows.
+    assert 0.98 <= (memory.tensor_bytes - UNTRACED_BYTES) / peak["device"] <= 1.1
     assert sum(memory.offloaded) - memory.offloaded.reserve == pytest.approx(peak["host"], rel=0.02, abs=2**23)
 
 

@@ -19,6 +19,9 @@ if "RANK" in os.environ or sys.orig_argv[1].endswith("shardtune"):
     lockstep.install()
 
     def measure(root, _):
+        # The planner's trace comes first.
+        if any(weight.is_meta for weight in root.parameters()) or not list(root.parameters()):
+            return
         hook.remove()
         dtypes = sorted({str(weight.dtype) for weight in root.parameters()})
         weights = [weight for weight in root.parameters() if not weight.requires_grad] or list(root.parameters())

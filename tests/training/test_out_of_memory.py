@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 import shardtune
+from shardtune.plan.memory import UNTRACED_BYTES
 from tests.support.commands import PATCH, flags, read_metrics, run_cli, run_ranks, start_cli, train
 from tests.support.devices import NEEDS_GPU
 from tests.support.interruptions import largest_difference
@@ -134,7 +135,7 @@ def test_on_the_real_allocator_with_the_estimate_halved(tmp_path, nproc):
 
     # A GPU with room for cuBLAS's work space and for 60% of what the fastest plan needs.
     fastest = json.loads(run_cli("plan", *flags(**options), "--json").stdout)["breakdown"]["device"]
-    cap = 64 * 2**20 + int(0.6 * (sum(fastest.values()) - fastest["reserve"]))
+    cap = 64 * 2**20 + int(0.6 * (sum(fastest.values()) - fastest["reserve"] - UNTRACED_BYTES))
     options |= {"gpu_memory": cap + fastest["reserve"], "output_dir": tmp_path / "gpu"}
     result = run_cli("train", *flags(**options), env={PATCH: HALVED_ESTIMATE.format(cap=cap)})
     assert LEANER in result.stderr

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shardtune.kernels.cpu import block_sizes
+from shardtune.kernels.tracing import current_trace, peak_rounds
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -18,14 +19,14 @@ _MOST_VARIANTS = 256
 _MOST_REPLAYS = 1024
 
 
-def row_chunks(matrix: Tensor, compiled: bool) -> list[slice]:
+def row_chunks(matrix: Tensor, compiled: bool) -> Sequence[slice]:
     """Return the runs of rows to give a kernel at a time.
 
     Compiled code takes all rows at once. Eager code makes several fp32 copies of its input, so it gets less.
     """
     elements = block_sizes(matrix).eager_kernel
     rows = max(1, len(matrix) if compiled else elements // max(1, matrix.shape[1]))
-    return [slice(start, start + rows) for start in range(0, max(1, len(matrix)), rows)]
+    return peak_rounds([slice(start, start + rows) for start in range(0, max(1, len(matrix)), rows)])
 
 
 class _Replay(NamedTuple):
@@ -119,9 +120,11 @@ class Kernel(Generic[P, R]):
 
     def variant(self, compiled: bool) -> Callable[P, R]:
         """Return the compiled or the eager code. A caller that is itself being compiled takes the eager code in."""
-        if compiled and not torch.compiler.is_dynamo_compiling():
-            return self._compiled
-        return self.eager
+        if not compiled or torch.compiler.is_dynamo_compiling():
+            return self.eager
+        if trace := current_trace.get():
+            return partial(trace.run_fused, self.eager)
+        return self._compiled
 
     @cached_property
     def _compiled(self) -> Callable[..., R]:

@@ -1,12 +1,11 @@
 """Matrix products in int8 or FP8, with one scale for each row of the left factor and each column of the right."""
 
-import functools
-
 import torch
 from torch import Tensor
 
 from shardtune.errors import UserError
 from shardtune.kernels.compiled import Kernel
+from shardtune.kernels.tracing import gpu_capability
 
 FORMATS = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 LEAST_CAPABILITY = {"int8": 80, "fp8": 89}
@@ -58,10 +57,9 @@ def eight_bit_matmul(left: Tensor, right: Tensor, dtype: torch.dtype, compiled: 
     return _rescale.variant(compiled)(product, row_scale, column_scale.flatten(), left.dtype)
 
 
-@functools.cache
 def _scales_rows(device: torch.device) -> bool:
     """Return whether PyTorch's FP8 kernel takes a scale for each row.
 
     From sm_120 on, it may take only one for a matrix.
     """
-    return torch.cuda.get_device_capability(device) < (12, 0)
+    return gpu_capability(device) < 120

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from shardtune.kernels.compiled import Kernel
 from shardtune.kernels.cpu import block_sizes
 from shardtune.kernels.matmul import linear, matmul
+from shardtune.kernels.tracing import peak_rounds
 
 # Finite, so that a slab whose only row is the label gives a weight of zero and not NaN.
 _ABSENT = -1e30
@@ -116,7 +117,7 @@ class FrozenHeadLoss:
         """Take in the head's rows from `start` on: `weight` is `[rows, width]`."""
         weigh, blend = _weigh.variant(self.compiled), _blend.variant(self.compiled)
         summarize = _summarize.variant(self.compiled)
-        for rows in _chunks(self.hidden, weight):
+        for rows in peak_rounds(_chunks(self.hidden, weight)):
             columns = self.labels[rows] - start
             products = matmul(self.hidden[rows], weight.T)
             if self.hidden.requires_grad:

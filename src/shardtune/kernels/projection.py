@@ -15,6 +15,7 @@ from shardtune.kernels.custom_ops import first_derivative_only, outside_autocast
 from shardtune.kernels.low_rank import Adapters, LowRank
 from shardtune.kernels.matmul import matmul
 from shardtune.kernels.settings import EAGER, KernelSettings
+from shardtune.kernels.tracing import peak_rounds
 
 # The axes of a weight.
 _OUTPUTS, _INPUTS = 0, 1
@@ -103,7 +104,8 @@ class _Projection:
         if out is None:
             out = left.new_empty(len(left), weight.shape[kept_axis])
         tiles = weight.split(kept_axis, tile_count)
-        for tile, columns in zip(tiles, out.split([tile.shape[kept_axis] for tile in tiles], dim=1), strict=True):
+        outputs = out.split([tile.shape[kept_axis] for tile in tiles], dim=1)
+        for tile, columns in peak_rounds(list(zip(tiles, outputs, strict=True))):
             self._multiply(left, tile, kept_axis, columns)
         return out
 

@@ -8,6 +8,7 @@ from torch.nn.functional import embedding
 
 from shardtune.kernels.matmul import linear
 from shardtune.kernels.settings import KernelSettings
+from shardtune.kernels.tracing import peak_rounds
 from shardtune.layers.overrides import overriding
 from shardtune.layers.vocabulary import Slab, Vocabulary
 
@@ -33,7 +34,7 @@ class Embedding(Vocabulary):
         # FSDP2 frees a trained slab in the backward pass only if one of its inputs needs a gradient.
         is_trained = self.slabs[0].base is None and torch.is_grad_enabled()
         rows = torch.zeros(len(ids), self.width, dtype=self.dtype, device=ids.device, requires_grad=is_trained)
-        for slab in self.slabs:
+        for slab in peak_rounds(self.slabs):
             rows = slab(partial(self._look_up, ids), rows)
         if self.token_rows is not None:
             has_own_row, own_row = (ids[:, None] == self.token_ids).max(dim=1)

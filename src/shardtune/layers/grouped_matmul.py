@@ -8,6 +8,7 @@ from torch import Tensor
 
 from shardtune.kernels.custom_ops import first_derivative_only, outside_autocast_and_compile
 from shardtune.kernels.matmul import matmul
+from shardtune.kernels.tracing import peak_rounds
 from shardtune.layers.routing import ExpertGroup, Routing
 
 # Returns a group's frozen matrices, `[experts, outputs, inputs]`.
@@ -29,7 +30,8 @@ def grouped_matmul(
     `a` and `b` hold the factors of `routing.experts`. They read `dropped` in place of `x`, if it is given. The
     backward pass calls `decode` again.
     """
-    return _GroupedMatmul.apply(x.contiguous(), routing.groups, decode, outputs, a, b, dropped)
+    groups = list(peak_rounds(routing.groups, size=lambda group: len(group.experts)))
+    return _GroupedMatmul.apply(x.contiguous(), groups, decode, outputs, a, b, dropped)
 
 
 def _multiply(left: Tensor, right: Tensor, out: Tensor, add: bool = False) -> None:

@@ -7,6 +7,7 @@ from shardtune.kernels.loss import FrozenHeadLoss, LogitTransform, combine_slabs
 from shardtune.kernels.matmul import linear
 from shardtune.kernels.projection import project
 from shardtune.kernels.settings import KernelSettings
+from shardtune.kernels.tracing import peak_rounds
 from shardtune.layers.vocabulary import Slab, Vocabulary
 
 
@@ -45,7 +46,7 @@ class Head(Vocabulary):
             loss.add_slab(self._slab_weight(slab).to(self.dtype), self._slab_bias(slab), slab.start)
 
         loss = FrozenHeadLoss(x, labels, transform, self.settings.compiled)
-        for slab in self.slabs:
+        for slab in peak_rounds(self.slabs):
             slab(add, loss)
         return loss.logprobs()
 

@@ -13,6 +13,9 @@ from shardtune.kernels.custom_ops import first_derivative_only, outside_autocast
 _ROW_STEP = 16
 # An expert with a smaller share of the first one's tokens starts a new group.
 _LEAST_FILL = 0.75
+# A trace has no values, so it gives the busiest expert this many times the idlest one's tokens. That is about four
+# times the mean, and pads the groups as uneven routing does.
+_ASSUMED_IMBALANCE = 40
 
 
 class ExpertGroup(NamedTuple):
@@ -74,9 +77,10 @@ def _read_choices(chosen: Tensor, experts: int) -> np.ndarray:
     """Return each slot's expert, on the host. This is the layer's one wait for the device."""
     from torch._subclasses.fake_tensor import is_fake
 
-    if is_fake(chosen):
-        # A simulation has no values, and deals the tokens evenly.
-        return np.arange(chosen.numel()) % experts
+    if chosen.is_meta or is_fake(chosen):
+        ends = np.geomspace(_ASSUMED_IMBALANCE, 1, experts).cumsum()
+        slot_counts = np.diff(np.rint(ends / ends[-1] * chosen.numel()), prepend=0)
+        return np.arange(experts).repeat(slot_counts.astype(np.int64))
     return chosen.flatten().cpu().numpy()
 
 

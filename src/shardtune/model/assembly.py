@@ -23,15 +23,15 @@ from shardtune.errors import UserError
 from shardtune.kernels.cpu import heap_for, tune_host_memory
 from shardtune.kernels.eight_bit import FORMATS, check_hardware
 from shardtune.kernels.settings import KernelSettings
-from shardtune.layers.frozen import Frozen
 from shardtune.layers.vocabulary import Slab
 from shardtune.model.build import Formats, build_model
 from shardtune.model.decoder import decoder_layers, limit_heap, save_activation_memory
 from shardtune.model.load import load_weights
 from shardtune.model.packed import PackedModel
-from shardtune.parallel.placement import SMALLEST_SHARDED, Placement
+from shardtune.model.sharding import is_sharded, shardable_parameters
+from shardtune.parallel.placement import Placement
 from shardtune.parallel.ranks import Ranks
-from shardtune.parallel.shard import shard_model
+from shardtune.parallel.shard import offloaded_units, shard_model
 from shardtune.quant.weight import WeightFormat
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -67,23 +67,21 @@ def assemble(
     # After `PackedModel`, whose change to the last layer must be recomputed with it.
     save_activation_memory(model, placement)
     slabs = [module for module in model.modules() if isinstance(module, Slab)]
-    replicated = _replicated(model, tuning, placement)
+    replicated = _replicated(model, slabs, tuning, placement)
     shard_model(root, decoder_layers(model), slabs, replicated, placement, ranks, dtype if tuning.full else None)
     return model, root
 
 
-def _replicated(model: PreTrainedModel, tuning: Tuning, placement: Placement) -> set[nn.Parameter]:
+def _replicated(model: PreTrainedModel, slabs: list[Slab], tuning: Tuning, placement: Placement) -> set[nn.Parameter]:
     """Return the parameters that FSDP2 leaves alone."""
+    units = offloaded_units(decoder_layers(model), slabs, placement)
+    offloaded = {parameter for unit in units for parameter in unit.parameters()}
     shards_trained = tuning.full or placement.shard_adapters
-    shards_frozen = placement.shard_ranks > 1 or placement.offload_layers or placement.offload_vocabulary
-    bases = {parameter for base in model.modules() if isinstance(base, Frozen) for parameter in base.parameters()}
-
-    def is_sharded(parameter: nn.Parameter) -> bool:
-        if parameter.requires_grad:
-            return shards_trained and parameter.ndim > 0
-        return bool(shards_frozen) and (parameter in bases or parameter.numel() >= SMALLEST_SHARDED)
-
-    return {parameter for parameter in model.parameters() if not is_sharded(parameter)}
+    return set(model.parameters()) - {
+        parameter
+        for parameter in shardable_parameters(model)
+        if is_sharded(parameter.requires_grad, parameter in offloaded, placement.shard_ranks, shards_trained)
+    }
 
 
 def prepare_model(

@@ -48,6 +48,10 @@ def describe(module: Any) -> Hashable:
 def _value_or_identity(value: object) -> Hashable:
     if isinstance(value, tuple | list):
         return tuple(map(_value_or_identity, value))
+    if isinstance(value, dict):
+        # The `kernels` library gives each module wrappers of its own, which would make every layer differ.
+        parts = (type(part) if isinstance(part, nn.Module) else part for part in value.values())
+        return tuple(value), tuple(map(_value_or_identity, parts))
     return value if isinstance(value, bool | int | float | str) else id(value)
 
 

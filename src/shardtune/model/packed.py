@@ -108,10 +108,15 @@ def _token_mixers(layer: nn.Module) -> list[nn.Module]:
     return [module for module in layer.modules() if mixes_tokens(module)]
 
 
+def leaking_mixers(model: PreTrainedModel) -> list[str]:
+    """Return the classes of those modules that run their own code, which would let a pack's examples see each other."""
+    mixers = [mixer for layer in decoder_layers(model) for mixer in _token_mixers(layer)]
+    return sorted({type(mixer).__name__ for mixer in mixers if not is_fused(mixer)})
+
+
 def _without_leaks(packing: Packing, model: PreTrainedModel) -> Packing:
     """Return `packing`, or one example a pack if a layer that runs its own code would let examples see each other."""
-    mixers = [mixer for layer in decoder_layers(model) for mixer in _token_mixers(layer)]
-    unfused = sorted({type(mixer).__name__ for mixer in mixers if not is_fused(mixer)})
+    unfused = leaking_mixers(model)
     if not (packing.padding_free and unfused):
         return packing
     notice(f"Examples run one at a time, since {', '.join(unfused)} could not be matched with shardtune's own code.")

@@ -2,9 +2,6 @@
 
 from dataclasses import dataclass
 
-# Frozen norms, biases and routers have fewer weights than this, and are not worth a gather.
-SMALLEST_SHARDED = 2**20
-
 
 @dataclass(frozen=True)
 class Placement:

@@ -1,6 +1,5 @@
 """Spreading a model's parameters over the ranks with FSDP2, and giving them memory."""
 
-from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any, cast
@@ -16,10 +15,9 @@ from shardtune.parallel.prefetch import CopyStream, prefetch_from_host
 from shardtune.parallel.ranks import Ranks
 
 
-def shared_parameters(layers: Sequence[nn.Module]) -> set[nn.Parameter]:
-    """Return those that several layers use. No group can hold them, so every rank keeps them whole."""
-    uses = Counter(parameter for layer in layers for parameter in layer.parameters())
-    return {parameter for parameter, count in uses.items() if count > 1}
+def offloaded_units(layers: Sequence[nn.Module], slabs: Sequence[nn.Module], placement: Placement) -> set[nn.Module]:
+    """Return the layers and vocabulary slabs whose shards are kept on the host."""
+    return {*layers[: placement.offload_layers], *(slabs if placement.offload_vocabulary else ())}
 
 
 def shard_model(
@@ -35,12 +33,7 @@ def shard_model(
 
     `gather_dtype` is for full tuning alone: FSDP2 would cast codes and scales with it.
     """
-    offloaded = {*layers[: placement.offload_layers], *(slabs if placement.offload_vocabulary else ())}
-    replicated = replicated | shared_parameters(layers)
-    if placement.shard_ranks == 1:
-        # FSDP2 would only copy these from one place on the device to another.
-        on_host = {parameter for unit in offloaded for parameter in unit.parameters()}
-        replicated |= {parameter for parameter in root.parameters() if not parameter.requires_grad} - on_host
+    offloaded = offloaded_units(layers, slabs, placement)
     replicated = _allocate(root, replicated, ranks.device)
     if len(replicated) == len(list(root.parameters())):
         return

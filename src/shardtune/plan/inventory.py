@@ -1,11 +1,13 @@
 """What a model holds, counted on the meta device and grouped as FSDP2 will group it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from shardtune.adapters.choice import choose_tuning
 from shardtune.adapters.peft_files import vocabulary_paths
@@ -13,15 +15,18 @@ from shardtune.adapters.tuning import Tuning
 from shardtune.base.source import ModelSource
 from shardtune.config.options import Options
 from shardtune.data.prepare import Data
-from shardtune.layers.frozen import Frozen
+from shardtune.kernels.eight_bit import FORMATS
+from shardtune.kernels.settings import KernelSettings
 from shardtune.layers.vocabulary import Slab
 from shardtune.model.assembly import DTYPES
 from shardtune.model.build import build_model, count_parameters
 from shardtune.model.decoder import decoder_layers
 from shardtune.model.fusion import FusionReport, report_fusion
-from shardtune.parallel.placement import SMALLEST_SHARDED
-from shardtune.parallel.shard import shared_parameters
+from shardtune.model.packed import leaking_mixers
+from shardtune.model.sharding import is_sharded, shardable_parameters
+from shardtune.plan.activations import Activations
 from shardtune.plan.shapes import HeadShape, LayerShape, head_shape, layer_shape
+from shardtune.plan.tracer.passes import Tracer
 
 
 class TensorSpec(NamedTuple):
@@ -52,7 +57,8 @@ class ShardBytes(NamedTuple):
 class Inventory:
     tuning: Tuning
     itemsize: int
-    # Layers that hold the same tensors are of one kind. `layers` has each one's index in `kinds` and `shapes`.
+    # Layers that hold the same tensors and run the same code are of one kind.
+    # `layers` has each one's index in `kinds` and `shapes`.
     layers: list[int]
     kinds: list[tuple[TensorSpec, ...]]
     shapes: list[LayerShape]
@@ -63,6 +69,15 @@ class Inventory:
     trainable: int
     vocabulary_paths: Sequence[str]
     fusion: FusionReport
+    # Whether a layer would let examples see each other, so that each needs a pack to itself.
+    leaks: bool
+    activations: Activations
+
+    @property
+    def frozen_bytes(self) -> int:
+        """Return the bytes of one whole copy of the frozen tensors."""
+        groups = [*(self.kinds[kind] for kind in self.layers), *self.slabs, self.root]
+        return sum(spec.rows * spec.row_bytes for group in groups for spec in group if not spec.trained)
 
     def gathered_bytes(self, share: ShardBytes) -> int:
         """Return a group's gathered bytes. Full tuning gathers its fp32 weights in the precision of the run."""
@@ -86,43 +101,72 @@ def take_inventory(options: Options, source: ModelSource, data: Data | None = No
     """Build the run's model on the meta device, and return what it holds."""
     tuning, _ = choose_tuning(options, source)
     dtype = DTYPES[options.precision]
-    model = build_model(source, tuning, dtype, source.planned_format)
-    modules = decoder_layers(model)
-    shared, counted = shared_parameters(modules), set()
+    settings = KernelSettings(matmul_dtype=FORMATS.get(options.matmul))
+    model = build_model(source, tuning, dtype, source.planned_format, settings)
+    layers = decoder_layers(model)
+    shardable, counted = shardable_parameters(model), set()
 
     def specs(unit: nn.Module) -> tuple[TensorSpec, ...]:
+        """Return the tensors of `unit` that no unit before it had."""
         found = []
         for module in unit.modules():
             for tensor in (*module._parameters.values(), *module._buffers.values()):
                 if tensor is not None and id(tensor) not in counted:
                     counted.add(id(tensor))
                     rows = max(1, tensor.shape[0]) if tensor.ndim else 1
-                    large = isinstance(module, Frozen) or tensor.numel() >= SMALLEST_SHARDED
-                    shards = (
-                        isinstance(tensor, nn.Parameter) and (large or tensor.requires_grad) and tensor not in shared
-                    )
-                    found.append(TensorSpec(rows, tensor.nbytes // rows, tensor.requires_grad, not shards))
+                    found.append(TensorSpec(rows, tensor.nbytes // rows, tensor.requires_grad, tensor not in shardable))
         return tuple(found)
 
-    head = head_shape(model, _may_train_token_rows(options, source, data))
-    layers = [specs(layer) for layer in modules]
+    descriptions = [(specs(layer), _describe_code(layer, index, model)) for index, layer in enumerate(layers)]
+    examples = dict(zip(descriptions, layers, strict=True))
+    kinds = list(map(list(examples).index, descriptions))
     slabs = [specs(module) for module in model.modules() if isinstance(module, Slab)]
-    examples = dict(zip(layers, modules, strict=True))
-    kinds, shapes = list(examples), [layer_shape(layer, model, head.width) for layer in examples.values()]
-    indices = [kinds.index(tensors) for tensors in layers]
+    root = specs(model)
+    parameters, trainable = count_parameters(model)
+    _make_like_a_step(model, tuning, dtype, _may_train_token_rows(options, source, data))
+    head = head_shape(model)
+    shapes = [layer_shape(layer, model, head) for layer in examples.values()]
     return Inventory(
-        tuning,
-        dtype.itemsize,
-        indices,
-        kinds,
-        shapes,
-        slabs,
-        specs(model),
-        head,
-        *count_parameters(model),
-        vocabulary_paths(model),
-        report_fusion(modules),
+        tuning=tuning,
+        itemsize=dtype.itemsize,
+        layers=kinds,
+        kinds=[tensors for tensors, _ in examples],
+        shapes=shapes,
+        slabs=slabs,
+        root=root,
+        head=head,
+        parameters=parameters,
+        trainable=trainable,
+        vocabulary_paths=vocabulary_paths(model),
+        fusion=report_fusion(layers),
+        leaks=bool(leaking_mixers(model)),
+        activations=Activations(Tracer(model, kinds, settings), shapes, head),
     )
+
+
+def _describe_code(layer: nn.Module, index: int, model: PreTrainedModel) -> Hashable:
+    """Return a value that is equal for layers whose modules have the same classes and switches, such as a window."""
+    layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    description: list[Any] = [*layer_types[index : index + 1]]
+    for module in layer.modules():
+        description.append(type(module))
+        for name, value in vars(module).items():
+            is_layer_number = type(value) is int and ("layer" in name or "idx" in name)
+            if isinstance(value, int | str) and not is_layer_number:
+                description.append((name, value))
+    return tuple(description)
+
+
+def _make_like_a_step(model: PreTrainedModel, tuning: Tuning, dtype: torch.dtype, trains_token_rows: bool) -> None:
+    """Give the model what it has only during a step, for the tracer."""
+    if tuning.full:
+        # FSDP2 gathers the fp32 weights in the precision of the run.
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.data = parameter.data.to(dtype)
+    head = model.get_output_embeddings()
+    if trains_token_rows and not any(parameter.requires_grad for parameter in head.parameters()):
+        head.train_tokens([0])
 
 
 @cache
@@ -133,7 +177,7 @@ def shard_bytes(
     # Each pair is the frozen tensors' bytes and the trained ones'.
     device, host, gathered, trained_offloaded = [0, 0], [0, 0], [0, 0], 0
     for rows, row_bytes, trained, replicated in group:
-        managed = not replicated and (shards_trained if trained else ranks > 1 or offloaded)
+        managed = not replicated and is_sharded(trained, offloaded, ranks, shards_trained)
         size = (-(-rows // ranks) if managed else rows) * row_bytes
         gathered[trained] += size * ranks * managed
         if managed and offloaded:

@@ -1,9 +1,8 @@
 """The memory that a placement needs on the worst device and on one node's host."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
-from itertools import accumulate
 from typing import NamedTuple
 
 from shardtune.config.options import Options
@@ -11,9 +10,10 @@ from shardtune.data.packs import MOST_SHARING
 from shardtune.kernels.cpu import MOST_IDLE_BYTES
 from shardtune.parallel.placement import Placement
 from shardtune.parallel.prefetch import HOST_BLOCK_BYTES
-from shardtune.plan.activations import LayerBytes, Pass, layer_bytes, loss_bytes
 from shardtune.plan.inventory import Inventory, ShardBytes
 from shardtune.plan.machine import Machine
+from shardtune.plan.tracer.passes import Pass, PassBytes, Saving
+from shardtune.plan.tracer.sample_pack import PackSizes
 from shardtune.plan.weights import FsdpBuffers, Weights, count_buffers, count_weights
 from shardtune.plan.workload import Workload
 
@@ -21,8 +21,8 @@ CUDA_CONTEXT_BYTES = 768 * 2**20
 NCCL_BYTES = 512 * 2**20
 # What the allocator wastes of the tensors that stay, and of those that come and go.
 RESIDENT_WASTE, WORKING_WASTE = 0.01, 0.12
-# Uneven routing pads the experts' rows, which adds up to this share to the tensors that come and go.
-EXPERT_PADDING = 0.12
+# What a trace does not see on a GPU: cuBLAS's work space for each of two threads, and small tables.
+UNTRACED_BYTES = 96 * 2**20
 # Measured on CPU ranks: code that is paged in, the compiler, and what each of the first three steps adds to oneDNN's
 # cache of matmul shapes.
 _CPU_CODE_BYTES, _CPU_COMPILER_BYTES, _CPU_SHAPE_BYTES = 40 * 2**20, 128 * 2**20, 35 * 2**20
@@ -99,12 +99,20 @@ class _Phase(NamedTuple):
     loss: int = 0
 
 
-class _Activations(NamedTuple):
-    # What the first `n` layers save for the backward pass, for each `n` from 0.
-    saved_before: list[int]
-    # The most that any one layer needs.
-    largest: LayerBytes
+class _Peaks(NamedTuple):
+    """The most bytes of activations in each part of a training pass, with all that earlier layers have saved."""
+
+    other_forward: int
+    last_forward: int
+    # When the forward pass has left the last layer, and on either side of that layer.
+    saved: int
+    between_layers: int
     loss: int
+    last_backward: int
+    other_backward: int
+    # Of any layer by itself.
+    one_backward: int
+    hidden: int
 
 
 class Estimator:
@@ -113,33 +121,41 @@ class Estimator:
     def __init__(self, options: Options, inventory: Inventory, workload: Workload, machine: Machine) -> None:
         self.options, self.inventory, self.workload, self.machine = options, inventory, workload, machine
         self._weights = cache(partial(count_weights, inventory, bool(machine.gpu)))
-        self._has_experts = any(product.experts for shape in inventory.shapes for product in shape.feed_forward)
-        self._activations = cache(self._count_activations)
+        self._traced = cache(self._look_up_trace)
+        self._peaks = cache(self._find_peaks)
 
     def estimate(self, placement: Placement) -> Memory:
         """Return a rank's memory in the phase of a step that needs the most."""
         weights = self.weights(placement)
-        total = weights.total
+        resident = self.resident(placement)
         peak = max(self._phases(placement, weights), key=sum)
-        device = Breakdown(total.frozen, total.trained, 0, *peak)
-        offloaded = Breakdown(
-            frozen_weights=total.frozen_pinned,
-            trained_weights=total.trained_pinned,
-            activations=self.offloaded_inputs(placement),
-            checkpoint=self._checkpoint_copy(placement, total),
-            reserve=self.machine.process_bytes,
+        device = resident.device._replace(
+            gradients=peak.gradients, gathered_layers=peak.gathered, activations=peak.activations, loss=peak.loss
         )
-        if self.workload.training:
-            # AdamW has two moments for each trained weight.
-            device = device._replace(optimizer=2 * total.trained)
-            offloaded = offloaded._replace(optimizer=2 * total.trained_offloaded, gradients=total.trained_pinned)
-
+        offloaded = resident.offloaded._replace(activations=self._offloaded_inputs(placement))
         transient = peak.gathered + peak.activations + peak.loss
         if self.machine.gpu:
-            device = device._replace(reserve=self._gpu_reserve(sum(device) - transient, transient))
+            reserve = self._gpu_reserve(sum(device) - transient, transient)
+            device = device._replace(activations=device.activations + UNTRACED_BYTES, reserve=reserve)
         else:
             overhead = self._cpu_overhead(placement, weights, transient)
             offloaded = offloaded._replace(reserve=offloaded.reserve + overhead)
+        return Memory(device, offloaded, self.machine)
+
+    def resident(self, placement: Placement) -> Memory:
+        """Return the part of the estimate that is there between steps. It takes no trace to find."""
+        total = self.weights(placement).total
+        # AdamW has two moments for each trained weight.
+        moments = 2 if self.workload.training else 0
+        device = Breakdown(total.frozen, total.trained, moments * total.trained)
+        offloaded = Breakdown(
+            frozen_weights=total.frozen_pinned,
+            trained_weights=total.trained_pinned,
+            optimizer=moments * total.trained_offloaded,
+            gradients=total.trained_pinned if self.workload.training else 0,
+            checkpoint=self._checkpoint_copy(placement, total),
+            reserve=self.machine.process_bytes,
+        )
         return Memory(device, offloaded, self.machine)
 
     def weights(self, placement: Placement) -> Weights:
@@ -155,11 +171,11 @@ class Estimator:
             return self.workload.longest
         return max(self.workload.longest, placement.pack_tokens)
 
-    def offloaded_inputs(self, placement: Placement) -> int:
+    def _offloaded_inputs(self, placement: Placement) -> int:
         """Return the pinned bytes that hold the inputs of recomputed layers. The last input stays on the device."""
         if not placement.offload_activations:
             return 0
-        blocks = math.ceil(self._hidden_bytes(placement) / HOST_BLOCK_BYTES)
+        blocks = math.ceil(self._training_peaks(placement).hidden / HOST_BLOCK_BYTES)
         return (placement.recompute_layers - 1) * blocks * HOST_BLOCK_BYTES
 
     def _gpu_reserve(self, resident: int, transient: int) -> int:
@@ -167,10 +183,7 @@ class Estimator:
         libraries = CUDA_CONTEXT_BYTES
         if self.machine.ranks > 1:
             libraries += NCCL_BYTES
-        waste = WORKING_WASTE
-        if self._has_experts:
-            waste += EXPERT_PADDING
-        return libraries + int(RESIDENT_WASTE * resident + waste * transient)
+        return libraries + int(RESIDENT_WASTE * resident + WORKING_WASTE * transient)
 
     def _cpu_overhead(self, placement: Placement, weights: Weights, transient: int) -> int:
         """Return what a CPU rank needs beside its tensors: code, caches, and the heap's fragmentation."""
@@ -179,10 +192,12 @@ class Estimator:
             libraries += _CPU_COMPILER_BYTES
         heap = 0.0
         if placement.reuse_memory:
-            layer = self._activations(self.pack_size(placement), placement.mlp_tokens, placement.compile).largest
+            if self.workload.training:
+                layer = self._training_peaks(placement).one_backward
+            else:
+                layer = max((kind.forward for kind in self._evaluation_trace(placement).layers), default=0)
             buffers = count_buffers(self.inventory, False, placement, weights)
-            gathered = buffers.forward + buffers.arriving - buffers.kept
-            freed_by_a_layer = layer.saved + layer.backward + gathered
+            freed_by_a_layer = layer + buffers.forward + buffers.arriving - buffers.kept
             heap = min(_HEAP_GROWTH * freed_by_a_layer, _MOST_HEAP_GROWTH)
         return int(libraries + heap + _CPU_WORKING_WASTE * transient)
 
@@ -191,65 +206,119 @@ class Estimator:
         buffers = count_buffers(self.inventory, bool(self.machine.gpu), placement, weights)
         if not self.workload.training:
             return self._evaluation_phases(placement, buffers, gradients=0)
-        return [
-            *self._evaluation_phases(placement, buffers, weights.total.trained),
-            *self._training_phases(placement, buffers, weights),
-        ]
+        phases = self._training_phases(placement, buffers, weights)
+        # Evaluation needs less than training does, unless its examples are longer.
+        if self.workload.longest_evaluated > self.pack_size(placement):
+            phases += self._evaluation_phases(placement, buffers, weights.total.trained)
+        return phases
 
     def _evaluation_phases(self, placement: Placement, buffers: FsdpBuffers, gradients: int) -> list[_Phase]:
         """Return the peaks of a pass without gradients: in a layer, between two layers, and in the loss."""
-        tokens = max(self.pack_size(placement), self.workload.longest_evaluated)
-        activations = self._activations(tokens, placement.mlp_tokens, placement.compile)
+        trace = self._evaluation_trace(placement)
+        key_value_cache = sum(trace.layers[kind].saved for kind in self.inventory.layers if self.workload.own_loop)
+        # The model keeps the embedding's output until its last layer has run.
+        held = key_value_cache + trace.arguments + trace.hidden
+        largest_layer = max((kind.forward for kind in trace.layers), default=0)
         return [
-            _Phase(gradients, buffers.forward, activations.largest.inference),
-            _Phase(gradients, buffers.forward + buffers.arriving, 2 * self._hidden_bytes(placement)),
-            _Phase(gradients, buffers.head, loss=activations.loss),
+            _Phase(gradients, buffers.forward, held + largest_layer),
+            _Phase(gradients, buffers.forward + buffers.arriving, held + trace.hidden),
+            _Phase(gradients, max(buffers.head, buffers.final_norm), key_value_cache + trace.hidden, trace.loss),
         ]
 
     def _training_phases(self, placement: Placement, buffers: FsdpBuffers, weights: Weights) -> list[_Phase]:
         """Return the peaks of a forward and a backward pass, in the order in which they come."""
-        tokens, hidden = self.pack_size(placement), self._hidden_bytes(placement)
-        saved_before, largest, loss = self._activations(tokens, placement.mlp_tokens, placement.compile)
-        recomputed, layers = placement.recompute_layers, len(self.inventory.layers)
+        peaks = self._training_peaks(placement)
         all_gradients = weights.total.trained
-        early_gradients = self._early_gradients(tokens, weights)
-
-        # A recomputed layer saves only its input, and offloading leaves two of those on the device.
-        inputs = hidden * (min(recomputed, 2) if placement.offload_activations else recomputed)
-        saved = inputs + saved_before[layers] - saved_before[recomputed]
-        one_layer = largest.saved + largest.backward
-        if recomputed == layers:
-            saved_by_last_layer = 0
-            last_layer_forward = saved - hidden + largest.inference
-            last_layer_backward = saved - hidden + one_layer
-        else:
-            saved_by_last_layer = saved_before[layers] - saved_before[layers - 1]
-            last_layer_forward = saved + largest.forward
-            last_layer_backward = saved + largest.backward
-        between_layers = saved - saved_by_last_layer + hidden
-        next_layer_backward = max(last_layer_backward - saved_by_last_layer, one_layer)
-
+        early_gradients = self._early_gradients(self.pack_size(placement), weights)
         gathered = buffers.kept + buffers.backward
-        # A layer's activations peak when about a third of its gradient exists.
-        partial_gradient = buffers.gradient // 3
         return [
-            # Forward through the last layer, the gather before it, and the loss.
-            _Phase(early_gradients, buffers.forward, last_layer_forward),
-            _Phase(early_gradients, buffers.forward + buffers.arriving, between_layers),
-            _Phase(early_gradients, buffers.head + buffers.slab_gradient, saved, loss),
+            # Forward through a layer, the gather of the last one, that layer, and the head or the final norm.
+            _Phase(early_gradients, buffers.forward, peaks.other_forward),
+            _Phase(early_gradients, buffers.forward + buffers.arriving, peaks.between_layers),
+            _Phase(early_gradients, buffers.last_forward, peaks.last_forward),
+            _Phase(early_gradients, buffers.head + buffers.slab_gradient, peaks.saved, peaks.loss),
+            _Phase(early_gradients, buffers.final_norm, peaks.saved, peaks.loss),
             # Backward through the last layer, which has no gradient being reduced beside it.
-            _Phase(early_gradients, gathered + buffers.arriving, saved + hidden),
-            _Phase(early_gradients, gathered + partial_gradient, last_layer_backward),
-            _Phase(early_gradients, buffers.kept + buffers.ending, between_layers),
-            # Through the layer before it, which has.
-            _Phase(early_gradients, gathered + buffers.reducing + buffers.arriving, between_layers),
-            _Phase(early_gradients, gathered + buffers.reducing + partial_gradient, next_layer_backward),
+            _Phase(early_gradients, gathered + buffers.arriving, peaks.saved + peaks.hidden),
+            _Phase(early_gradients, gathered, peaks.last_backward),
+            _Phase(early_gradients, buffers.kept + buffers.ending, peaks.between_layers),
+            # Through the layers before it, which have.
+            _Phase(early_gradients, gathered + buffers.reducing + buffers.arriving, peaks.between_layers),
+            _Phase(early_gradients, gathered + buffers.reducing, peaks.other_backward),
             # Through the first layers and the embedding, when every gradient exists.
-            _Phase(all_gradients, buffers.backward + buffers.reducing + partial_gradient, one_layer),
-            _Phase(all_gradients, buffers.backward + buffers.reducing + buffers.gradient, inputs + 3 * hidden),
-            _Phase(all_gradients, buffers.ending, 3 * hidden),
-            _Phase(all_gradients, buffers.head + buffers.slab_gradient - buffers.kept, 3 * hidden),
+            _Phase(all_gradients, buffers.backward + buffers.reducing, peaks.one_backward),
+            _Phase(all_gradients, buffers.ending, 3 * peaks.hidden),
+            _Phase(all_gradients, buffers.head + buffers.slab_gradient - buffers.kept, 3 * peaks.hidden),
         ]
+
+    def _evaluation_trace(self, placement: Placement) -> PassBytes:
+        tokens = max(self.pack_size(placement), self.workload.longest_evaluated)
+        return self._traced(tokens, placement.mlp_tokens, placement.compile, "inference")
+
+    def _training_peaks(self, placement: Placement) -> _Peaks:
+        return self._peaks(
+            self.pack_size(placement),
+            placement.mlp_tokens,
+            placement.compile,
+            placement.recompute_layers,
+            placement.offload_activations,
+            self.inventory.tuning.full or placement.shard_adapters,
+        )
+
+    def _find_peaks(
+        self, tokens: int, mlp_tokens: int | None, compiled: bool, recomputed: int, offloads: bool, shards_trained: bool
+    ) -> _Peaks:
+        """Go through the layers in order, and add what each needs to what those before it have saved."""
+        kinds = self.inventory.layers
+        trace = self._traced(tokens, mlp_tokens, compiled, "recomputed" if recomputed else "saved")
+        layers = [trace.layers[kind] for kind in kinds[:recomputed]]
+        if recomputed < len(kinds):
+            trace = self._traced(tokens, mlp_tokens, compiled, "saved")
+            layers += [trace.layers[kind] for kind in kinds[recomputed:]]
+
+        saved = saved_before_last = trace.arguments
+        forward, backward, alone = [0], [0], [0]
+        for index, layer in enumerate(layers):
+            own_backward = layer.backward_with_gradients if shards_trained else layer.backward
+            forward.append(saved + layer.forward)
+            backward.append(saved + own_backward)
+            alone.append(trace.arguments + own_backward)
+            saved_before_last = saved
+            # Offloading leaves two inputs on the device: the last, and one that the model holds or that is returning.
+            if not (offloads and 0 < index < recomputed - 1):
+                saved += layer.saved
+        return _Peaks(
+            last_forward=forward.pop(),
+            other_forward=max(forward, default=0),
+            saved=saved,
+            between_layers=saved_before_last + 2 * trace.hidden,
+            loss=trace.loss,
+            last_backward=backward.pop(),
+            other_backward=max(backward, default=0),
+            one_backward=max(alone),
+            hidden=trace.hidden,
+        )
+
+    def _look_up_trace(self, tokens: int, mlp_tokens: int | None, compiled: bool, saving: Saving) -> PassBytes:
+        """Return what the workload's most demanding pack of `tokens` needs."""
+        workload, gpu = self.workload, self.machine.gpu
+        key_tokens = max(tokens, min(workload.heaviest, int(tokens * min(workload.sharing, MOST_SHARING))))
+        longest = min(tokens, workload.sequence)
+        if workload.packable:
+            most_sequences = min(workload.sequences, math.ceil(key_tokens / workload.shortest))
+            sequences = max(most_sequences, math.ceil(tokens / longest))
+        else:
+            sequences = self.options.objective_traits.sequences_per_example
+        run = Pass(
+            PackSizes(tokens, key_tokens, longest, sequences),
+            saving,
+            capability=gpu.capability if gpu else None,
+            compiled=compiled,
+            mlp_tokens=mlp_tokens,
+            padding_free=workload.packable,
+            own_loop=workload.own_loop,
+        )
+        return self.inventory.activations.of(run)
 
     def _early_gradients(self, tokens: int, weights: Weights) -> int:
         """Return the bytes of the gradients that exist when a pack's backward pass begins.
@@ -261,10 +330,6 @@ class Estimator:
         if is_one_pack and weights.layers.trained_gathered:
             return weights.total.trained - weights.layers.trained
         return weights.total.trained
-
-    def _hidden_bytes(self, placement: Placement) -> int:
-        """Return the bytes of the largest pack's hidden states, `[tokens, width]`."""
-        return self.pack_size(placement) * self.inventory.head.width * self.inventory.itemsize
 
     def _checkpoint_copy(self, placement: Placement, total: ShardBytes) -> int:
         """Return the host bytes into which a rank copies its state to write a checkpoint."""
@@ -278,30 +343,3 @@ class Estimator:
         else:
             copied_share = 0.0
         return int(copied_share * CHECKPOINT_BYTES_PER_PARAMETER * self.inventory.trainable / self.machine.ranks)
-
-    def _count_activations(self, tokens: int, mlp_tokens: int | None, compiled: bool) -> _Activations:
-        """Return what a pack of `tokens` needs in the layers and in the loss."""
-        workload, gpu, itemsize = self.workload, self.machine.gpu, self.inventory.itemsize
-        key_tokens = max(tokens, min(workload.heaviest, int(tokens * min(workload.sharing, MOST_SHARING))))
-        run = Pass(
-            tokens,
-            key_tokens=key_tokens,
-            sequence=min(tokens, workload.sequence),
-            sequence_count=min(workload.sequences, -(-key_tokens // workload.shortest)),
-            itemsize=itemsize,
-            on_gpu=bool(gpu),
-            has_flash=gpu is not None and gpu.capability >= 80 and itemsize == 2,
-            compiled=compiled,
-            packed=workload.packable,
-            eight_bit=self.options.matmul != "default",
-            mlp_tokens=mlp_tokens,
-        )
-        kinds = [layer_bytes(shape, run) for shape in self.inventory.shapes] or [LayerBytes(0, 0, 0, 0)]
-        saved = [0, *accumulate(kinds[kind].saved for kind in self.inventory.layers)]
-        largest = LayerBytes(*map(max, zip(*kinds, strict=True)))
-        if workload.own_loop and not workload.training:
-            # Generation keeps every layer's keys and values, and computes the logits of one token.
-            cached = 2 * tokens * itemsize * sum(self.inventory.shapes[kind].keys for kind in self.inventory.layers)
-            loss = cached + loss_bytes(self.inventory.head, replace(run, tokens=1), own_loop=True)
-            return _Activations(saved, largest._replace(inference=cached + largest.inference), loss)
-        return _Activations(saved, largest, loss_bytes(self.inventory.head, run, workload.own_loop))

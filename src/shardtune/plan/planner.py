@@ -1,6 +1,6 @@
 """Everything that a plan is made from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardtune.base.families import packing_of_run
 from shardtune.base.source import ModelSource
@@ -35,6 +35,8 @@ class Planner:
         if self.own_loop:
             return own_loop_workload(self.length, self.training)
         packing = packing_of_run(options, config, self.training)
+        if self.inventory.leaks:
+            packing = replace(packing, padding_free=False, shares_prefixes=False)
         if self.data:
             return measured_workload(options, self.data, packing, ranks, self.training)
         return assumed_workload(options, self.length, packing, ranks, self.training)

@@ -145,6 +145,8 @@ class Plan:
         elif machine.device_limit is not None:
             held, limit = format_bytes(sum(self.memory.device)), format_bytes(machine.device_limit)
             yield f"On CPU ranks gpu_memory ({limit}) caps the tensors that are not offloaded, which take {held}."
+        if failure := self.estimator.inventory.activations.failure:
+            yield f"The activations are a rough guess, since this model's code cannot be traced ({failure})."
         if self.disk_bytes:
             free = "" if machine.free_disk is None else f", and {format_bytes(machine.free_disk)} is free"
             more = " Each further checkpoint adds to that." * (options.save_total_limit == 0)

@@ -1,6 +1,7 @@
 """A rough time for a step: enough to rank placements and to decide whether compiling pays, and not a forecast."""
 
 import math
+from collections.abc import Iterable
 from itertools import accumulate
 
 from shardtune.parallel.placement import Placement
@@ -18,6 +19,9 @@ _LAYER_SECONDS, _PARAMETER_SECONDS = 1e-3, 3e-5
 # Pinned memory is not taken from the host for a smaller gain than this.
 _HOST_PENALTY = 1.03
 _PAGE_FAULTS = 1.4
+# Preferences, as factors. Each complication has to gain a little, and training should not wait for the disk. Adapters
+# on the host mean a small copy for each of their tensors, and an optimizer on the CPU.
+_COMPLICATION, _UNSTAGED_CHECKPOINTS, _OFFLOADED_ADAPTERS = 1.002, 1.1, 3.0
 
 
 class StepTimeModel:
@@ -32,7 +36,7 @@ class StepTimeModel:
             flops = machine.threads * (3e11 if size == 2 and cpu_has_bf16() else 1e11)
             self._bandwidth, self._link = min(machine.threads, 8) * 1e10, 1.5e9
 
-        def multiplying(products: tuple[Product, ...]) -> float:
+        def multiplying(products: Iterable[Product]) -> float:
             return sum(2 * product.weights * product.uses for product in products) / flops
 
         def reading(product: Product) -> float:
@@ -40,12 +44,12 @@ class StepTimeModel:
 
         # Seconds of a forward pass over the layers before each one: for a token, and for a pack.
         shapes = inventory.shapes
-        self._mlp = sum(multiplying(shapes[kind].feed_forward) for kind in inventory.layers)
+        by_mlp = [multiplying(each for each in shape.products if each.name.startswith("mlp.")) for shape in shapes]
+        self._mlp = sum(by_mlp[kind] for kind in inventory.layers)
         by_token = [
-            multiplying(shape.mixing + shape.feed_forward) + 2 * shape.queries * workload.context / flops
-            for shape in shapes
+            multiplying(shape.products) + 2 * shape.attention_width * workload.context / flops for shape in shapes
         ]
-        by_pack = [sum(map(reading, shape.mixing + shape.feed_forward)) / self._bandwidth for shape in shapes]
+        by_pack = [sum(map(reading, shape.products)) / self._bandwidth for shape in shapes]
         self._by_token = [0.0, *accumulate(by_token[kind] for kind in inventory.layers)]
         self._by_pack = [0.0, *accumulate(by_pack[kind] + _LAYER_SECONDS for kind in inventory.layers)]
         self._passes = 1 + workload.training * (2 if inventory.tuning.full else 1)
@@ -62,6 +66,7 @@ class StepTimeModel:
         return arithmetic > _SHORTEST_COMPILED_STEP and gain > COMPILE_SECONDS
 
     def step_seconds(self, placement: Placement) -> float:
+        """Return the placement's estimated step time. It never falls as more layers are recomputed or offloaded."""
         estimator, workload = self.estimator, self.estimator.workload
         tokens, recomputed = estimator.pack_size(placement), placement.recompute_layers
         packs = math.ceil(workload.average / tokens) if workload.packable else workload.examples
@@ -76,7 +81,20 @@ class StepTimeModel:
         # A GPU copies while it computes. Half of that overlap is counted on.
         hidden = min(computing, moving) / 2 if estimator.machine.gpu else 0
         seconds = computing + moving - hidden + self._update_seconds(placement) * workload.training
-        return seconds * _HOST_PENALTY ** (bool(placement.offload_layers) + placement.offload_activations)
+        compiling = COMPILE_SECONDS / max(1, workload.steps) if placement.compile else 0
+        return seconds * self._penalty(placement) + compiling
+
+    def _penalty(self, placement: Placement) -> float:
+        """Return the factor for costs that the rates above leave out."""
+        complications = [placement.shard_ranks > 1, placement.shard_adapters, placement.keep_gathered]
+        host_uses = [placement.offload_layers > 0, placement.offload_activations]
+        factor = _COMPLICATION ** sum(complications) * _HOST_PENALTY ** sum(host_uses)
+        if not placement.stage_checkpoints:
+            factor *= _UNSTAGED_CHECKPOINTS
+        # In the caller's own loop, adapters are sharded whether or not that is wanted.
+        if placement.shard_adapters and placement.offload_layers and not self.estimator.workload.own_loop:
+            factor *= _OFFLOADED_ADAPTERS
+        return factor
 
     def _link_between(self, ranks: int) -> float:
         return self._link if ranks <= self.estimator.machine.node_ranks else min(self._link, _NETWORK)
@@ -94,11 +112,14 @@ class StepTimeModel:
         seconds = (gathered + reduced) * ((ranks - 1) / ranks / self._link_between(ranks) + 4 / self._bandwidth)
         seconds += 2 * reduced / ranks / self._link_between(world) * (ranks < world)
         offloaded = (1 + training) * weights.total.frozen_pinned + 3 * weights.total.trained_offloaded
-        seconds += (offloaded + 2 * estimator.offloaded_inputs(placement)) / _PCIE
+        if placement.offload_activations:
+            hidden = estimator.pack_size(placement) * estimator.inventory.head.width * estimator.inventory.itemsize
+            offloaded += 2 * (placement.recompute_layers - 1) * hidden
+        seconds += offloaded / _PCIE
         return seconds + 3 * _PARAMETER_SECONDS * self._trained_tensors * placement.shard_adapters
 
     def _update_seconds(self, placement: Placement) -> float:
         """Return the seconds of AdamW's update, and of the reduction of replicated gradients."""
         world, total = self.estimator.machine.ranks, self.estimator.weights(placement).total
         reducing = 0 if total.trained_gathered else 2 * total.trained * (world - 1) / world / self._link_between(world)
-        return reducing + 7 * (total.trained / self._bandwidth + total.trained_offloaded / 2e10)
+        return reducing + 7 * (total.trained / self._bandwidth + total.trained_offloaded / min(self._bandwidth, 2e10))

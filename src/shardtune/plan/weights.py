@@ -20,14 +20,17 @@ class FsdpBuffers(NamedTuple):
     """What FSDP2 holds on the device beside the shards."""
 
     forward: int
+    # The last layer has no next one to gather.
+    last_forward: int
     head: int
+    # Beside the final norm: the last layer's buffer, which has not been freed yet or is already being filled again.
+    final_norm: int
     # The layers that stay gathered, beside the one that is running.
     kept: int
     backward: int
     # Held only while the next gather starts.
     arriving: int
-    # A layer's whole gradient, and that of the layer after it, which is being reduced.
-    gradient: int
+    # The whole gradient of the layer after it, which is being reduced.
     reducing: int
     # When a layer's backward pass ends: its gradient being reduced, and the next layer's weights.
     ending: int
@@ -46,7 +49,11 @@ def count_weights(
         return _add(totals), max(each.values(), key=inventory.gathered_bytes, default=_add([]))
 
     counts = Counter((kind, index < offloaded) for index, kind in enumerate(inventory.layers))
-    layers, layer = shares(Counter({(inventory.kinds[kind], away): n for (kind, away), n in counts.items()}))
+    groups: Counter[tuple[tuple[TensorSpec, ...], bool]] = Counter()
+    # Kinds that differ only in their code hold the same tensors.
+    for (kind, is_offloaded), count in counts.items():
+        groups[inventory.kinds[kind], is_offloaded] += count
+    layers, layer = shares(groups)
     slabs, slab = shares(Counter((slab, vocabulary) for slab in inventory.slabs))
     root = shard_bytes(inventory.root, ranks, shards_trained, False, pinned)
     return Weights(_add([layers, slabs, root]), layers, layer, slab, root)
@@ -84,11 +91,12 @@ def count_buffers(inventory: Inventory, on_gpu: bool, placement: Placement, weig
     return FsdpBuffers(
         # In the forward pass, FSDP2 also keeps the buffer of the layer that is running.
         forward=root + kept + gathering(layer, offloads, 3)[0],
+        last_forward=root + kept + gathering(layer, offloads, 2)[0],
         head=root + kept + layer * placement.keep_gathered + sum(gathering(slab, placement.offload_vocabulary, 2)),
+        final_norm=root + kept + layer + arriving if ranks > 1 else 0,
         kept=kept,
         backward=root + backward,
         arriving=arriving,
-        gradient=gradient(weights.largest_layer),
         reducing=weights.largest_layer.trained_gathered * (1 + gloo),
         ending=root + backward - layer + reducing(weights.largest_layer),
         slab_gradient=gradient(weights.largest_slab) + reducing(weights.largest_slab),

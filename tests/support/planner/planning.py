@@ -62,6 +62,17 @@ QWEN_72B_INT4 = {
 }
 
 
+def published(folder, name, layers=None):
+    """A published config from the test data's `folder`, cut to its first `layers` if that is given."""
+    config = json.loads((folder / "published" / name / "config.json").read_text())
+    text = config.get("text_config", config)
+    if layers:
+        text["num_hidden_layers"] = layers
+        for key in {"layer_types", "hybrid_override_pattern"} & text.keys():
+            text[key] = text[key][:layers]
+    return config
+
+
 def write_config(folder, config):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))

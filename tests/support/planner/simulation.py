@@ -160,11 +160,12 @@ def _gpu_routes(plan, allocations):
         """A GPU's kernel draws its dropout again in the backward pass, where a CPU's would keep the scores."""
         return scaled_dot_product_attention(query, key, value, mask, **settings)
 
-    has_flash = plan.estimator.machine.gpu.capability >= 80
+    capability = plan.estimator.machine.gpu.capability
     return [
         patch("torch.distributed.fsdp._fully_shard._fully_shard._get_device_from_mesh", lambda _: DEVICE),
         patch.object(FakeTensor, "is_cpu", property(lambda tensor: tensor.device.index is None), create=True),
-        patch("shardtune.kernels.attention.routes._flash_applies", lambda query, *_: has_flash and query.itemsize == 2),
+        patch("shardtune.kernels.attention.routes.gpu_capability", lambda _: capability),
+        patch("shardtune.kernels.attention.routes.flash_agrees", lambda *_: True),
         patch("shardtune.kernels.attention.routes.flash_attention", flash),
         patch.object(torch.UntypedStorage, "resize_", resized),
         patch("torch.tensor", lambda *args, device=None, **kwargs: tensor(*args, **kwargs).to(device=device)),

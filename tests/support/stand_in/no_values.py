@@ -1,5 +1,6 @@
 """Answer for the places where shardtune reads values from the device, so that it can step on a GPU that has none."""
 
+import weakref
 from unittest.mock import patch
 
 import numpy as np
@@ -23,6 +24,8 @@ def answer_for_the_device():
 
     def route_unevenly(first, chosen):
         """The busiest expert gets about four times the mean, as in trained models."""
+        if chosen.is_meta:
+            return route(first, chosen)
         # A layer that is recomputed must choose as it did before.
         draws = np.random.default_rng(seeds.setdefault(first, random.integers(2**32)))
         scores = draws.gumbel(size=(len(chosen), first.experts)) + draws.normal(0, 0.7, first.experts)
@@ -32,7 +35,7 @@ def answer_for_the_device():
         """Pages that nothing touches take no memory."""
         return pin(tensor) if tensor.nbytes < _SMALL_BYTES else torch.empty_like(tensor, pin_memory=True)
 
-    seeds = {}
+    seeds = weakref.WeakKeyDictionary()
     patch.object(routes, "flash_agrees", flash_agrees).start()
     patch.object(experts, "_route", route_unevenly).start()
     patch.object(torch.Tensor, "pin_memory", pin_without_copying).start()
@@ -42,7 +45,7 @@ def answer_for_the_device():
 class _OnHost:
     """A router's choices that seem to be on `device`. Without values, a large copy to it and back would lose them."""
 
-    is_cpu = False
+    is_cpu = is_meta = False
 
     def __init__(self, choices, device):
         self._choices, self.shape, self.device = torch.from_numpy(choices), choices.shape, device

@@ -13,6 +13,7 @@ from shardtune.errors import UserError, is_out_of_device_memory
 from shardtune.kernels.attention.segments import Segments
 from shardtune.kernels.attention.tiled import ScoreOptions, tiled_attention
 from shardtune.kernels.cpu import prefers_tiles
+from shardtune.kernels.tracing import gpu_capability
 
 
 def attend(
@@ -41,16 +42,18 @@ def attend(
     return tiled_attention(query, key, value, segments, options, sinks, compiled)
 
 
-def flash_takes(key_size: int, value_size: int) -> bool:
-    """Return whether flash attention has a kernel for heads of these sizes."""
-    return key_size == value_size and key_size % 8 == 0 and key_size <= 256
+def flash_takes(capability: int, dtype: torch.dtype, key_size: int, value_size: int) -> bool:
+    """Return whether flash attention has a kernel for such heads, on a GPU of this compute capability."""
+    takes_heads = key_size == value_size and key_size % 8 == 0 and key_size <= 256
+    return capability >= 80 and dtype != torch.float32 and takes_heads
 
 
 def _flash_applies(query: Tensor, key: Tensor, value: Tensor) -> bool:
     size = query.shape[2]
-    if not query.is_cuda or query.dtype == torch.float32 or not flash_takes(size, value.shape[2]):
+    if not flash_takes(gpu_capability(query.device), query.dtype, size, value.shape[2]):
         return False
-    return flash_agrees(query.device, query.dtype, query.shape[1], key.shape[1], size)
+    # The planner's trace has no values to check.
+    return query.is_meta or flash_agrees(query.device, query.dtype, query.shape[1], key.shape[1], size)
 
 
 @functools.cache

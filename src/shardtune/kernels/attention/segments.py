@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from shardtune.kernels.custom_ops import first_derivative_only, outside_autocast_and_compile
+from shardtune.kernels.tracing import peak_rounds
 
 T = TypeVar("T")
 
@@ -95,12 +96,14 @@ class Segments:
         return self.derived(Segments._grouped_blocks, window, most_scores)
 
     def _grouped_blocks(self, window: int | None, most_scores: int) -> list[Tiles]:
-        return [
-            self._group(np.array(blocks[start : start + step]), height, width)
+        groups = [
+            (blocks[start : start + step], height, width)
             for (height, width), blocks in self._blocks(window).items()
             for step in [max(1, most_scores // (height * width))]
             for start in range(0, len(blocks), step)
         ]
+        largest = peak_rounds(groups, size=lambda group: len(group[0]) * group[1] * group[2])
+        return [self._group(np.array(blocks), height, width) for blocks, height, width in largest]
 
     def _blocks(self, window: int | None) -> dict[tuple[int, int], list[tuple[int, int, int, int]]]:
         """Return the visible blocks by height and width.

@@ -16,6 +16,7 @@ For a whole chunk, either rule is three lines of matrix products, whose `_Terms`
 The backward pass keeps the inputs and the states between blocks of chunks, and computes each block again.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ from shardtune.kernels.attention.segments import Segments, upload
 from shardtune.kernels.cpu import block_sizes
 from shardtune.kernels.custom_ops import first_derivative_only, outside_autocast_and_compile
 from shardtune.kernels.recurrent.chunks import EMPTY, Block, cut_into_blocks
+from shardtune.kernels.tracing import peak_rounds
 
 _NORM_EPSILON = 1e-6
 # A smaller factor changes no sum, and its products would be subnormal, which some CPUs take 100 times longer over.
@@ -76,7 +78,7 @@ class _PaddedBlock:
         starts, stops, _ = np.array([chunk for wave in block.waves for chunk in wave.chunks]).T[:, :, None]
         rows = starts + np.arange((stops - starts).max())
         is_token = rows < stops
-        self._shape = rows.shape
+        self.shape = rows.shape
         self._sources = upload(np.minimum(rows, stops - 1).ravel(), device)
         self._places = upload(np.flatnonzero(is_token)[rows[is_token].argsort()], device)
         self._is_padding = upload(~is_token.ravel(), device, torch.bool)
@@ -86,7 +88,7 @@ class _PaddedBlock:
         rows = tensor.index_select(0, self._sources)
         if pad_with_zeros:
             rows.masked_fill_(self._is_padding[:, None, None], 0)
-        by_head = rows.unflatten(0, self._shape).transpose(1, 2)
+        by_head = rows.unflatten(0, self.shape).transpose(1, 2)
         return by_head.new_empty(by_head.shape, dtype=torch.float32).copy_(by_head)
 
     def gather_inputs(self, inputs: ScanInputs) -> ScanInputs:
@@ -96,7 +98,7 @@ class _PaddedBlock:
 
     def scatter(self, batch: Tensor, out: Tensor) -> None:
         """Write `batch`, laid out as `gather` returns it, to the block's rows of `out`."""
-        chunks, length = self._shape
+        chunks, length = self.shape
         by_token = batch.reshape(chunks, out.shape[1], length, -1).transpose(1, 2)
         rows = out.new_empty(by_token.shape).copy_(by_token).view(-1, *out.shape[1:])
         torch.index_select(rows, 0, self._places, out=out[self.rows])
@@ -239,14 +241,23 @@ def _block_gradients(
     return ScanInputs(grad_query, grad_key, grad_value, *grad_gates)
 
 
+def _computed_blocks(blocks: Sequence[_PaddedBlock]) -> set[_PaddedBlock]:
+    """Return all the blocks, or in a trace the largest. The others then only allocate the states between them."""
+    return set(peak_rounds(blocks[::-1], size=lambda block: math.prod(block.shape)))
+
+
 class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, blocks: Sequence[_PaddedBlock], delta_rule: bool, *tensors: Tensor) -> Tensor:
         inputs = ScanInputs(*tensors)
         out = inputs.value.new_empty(inputs.value.shape)
         states = {EMPTY: out.new_zeros(inputs.state_shape, dtype=torch.float32)}
+        computed = _computed_blocks(blocks)
         for block in blocks:
-            block.scatter(_block_output(block, inputs, delta_rule, states), out)
+            if block in computed:
+                block.scatter(_block_output(block, inputs, delta_rule, states), out)
+            else:
+                states |= {name: torch.empty_like(states[EMPTY]) for name in block.leaves}
         ctx.blocks, ctx.delta_rule, ctx.state_names = blocks, delta_rule, list(states)
         ctx.save_for_backward(*inputs, *states.values())
         return out
@@ -258,7 +269,13 @@ class _Scan(torch.autograd.Function):
         inputs, states = ScanInputs(*saved[:count]), dict(zip(ctx.state_names, saved[count:], strict=True))
         totals = [tensor.new_empty(tensor.shape) for tensor in inputs]
         grad_states: dict[int, Tensor] = {}
+        computed = _computed_blocks(ctx.blocks)
         for block in reversed(ctx.blocks):
+            if block not in computed:
+                for name in block.leaves:
+                    del grad_states[name]
+                grad_states |= {name: torch.empty_like(states[EMPTY]) for name in block.takes}
+                continue
             parts = _block_gradients(block, inputs, ctx.delta_rule, states, grad, grad_states)
             for part, total in zip(parts, totals, strict=True):
                 block.scatter(part, total)
