@@ -22,7 +22,7 @@ NCCL_BYTES = 512 * 2**20
 # What the allocator wastes of the tensors that stay, and of those that come and go.
 RESIDENT_WASTE, WORKING_WASTE = 0.01, 0.12
 # What a trace does not see on a GPU: cuBLAS's work space for each of two threads, and small tables.
-UNTRACED_BYTES = 96 * 2**20
+UNTRACED_BYTES = 128 * 2**20
 # Measured on CPU ranks: code that is paged in, the compiler, and what each of the first three steps adds to oneDNN's
 # cache of matmul shapes.
 _CPU_CODE_BYTES, _CPU_COMPILER_BYTES, _CPU_SHAPE_BYTES = 40 * 2**20, 128 * 2**20, 35 * 2**20
