@@ -108,6 +108,6 @@ class AllocationCounter:
         if is_new and self.usage is not None:
             for tensor in tensors_in(result):
                 self.usage.add(tensor)
-            if workspace := workspace_bytes(operator, args):
+            if workspace := workspace_bytes(operator, args, result):
                 self.usage.reach(self.usage.live + workspace)
         return result

@@ -14,11 +14,18 @@ from shardtune.kernels.attention.routes import flash_takes
 _FLASH_SPARE_ROWS = 128
 
 
-def workspace_bytes(operator: Any, args: tuple[Any, ...]) -> int:
+def workspace_bytes(operator: Any, args: tuple[Any, ...], result: Any) -> int:
     """Return the bytes that one of PyTorch's operators allocates and frees again while it runs."""
-    if operator.namespace != "torch_attn" or "backward" not in operator.name():
-        return 0
-    grad, query, key, _, _, _, query_offsets, *_ = args
+    if operator is torch.ops.aten.sum.dim_IntList and result.itemsize == 2 and args[0].nbytes >= 2**31:
+        # CUDA sums in pieces what 32-bit offsets cannot reach, and keeps the partial sums in fp32.
+        return 4 * result.numel()
+    if operator.namespace == "torch_attn" and "backward" in operator.name():
+        return _flash_workspace_bytes(args)
+    return 0
+
+
+def _flash_workspace_bytes(backward_arguments: tuple[Any, ...]) -> int:
+    grad, query, key, _, _, _, query_offsets, *_ = backward_arguments
     tokens, heads, size = query.shape
     padded_tokens = tokens + _FLASH_SPARE_ROWS * (len(query_offsets) - 1)
     # Flash attention sums the queries' gradient in fp32, beside one more number for each row and head.
