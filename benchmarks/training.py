@@ -76,13 +76,13 @@ def run_peer(job, settings, steps=None):
     return [result | {"process_seconds": time.perf_counter() - started} for result in json.loads(path.read_text())]
 
 
-def tuned_settings(micro_batch, objective):
+def tuned_settings(micro_batch, objective, padded=False):
     settings = {"gradient_checkpointing": False, "per_device_train_batch_size": micro_batch}
-    return settings | ({"padding_free": True} if objective == "sft" else {})
+    return settings | ({"padding_free": True} if objective == "sft" and not padded else {})
 
 
-def fastest_settings(job, micro_batches):
-    candidates = [tuned_settings(size, job["objective"]) for size in micro_batches]
+def fastest_settings(job, micro_batches, padded):
+    candidates = [tuned_settings(size, job["objective"], padded) for size in micro_batches]
     if len(candidates) == 1:
         return candidates[0]
     # One step each, after a run that pays for what any first step sets up.
@@ -160,6 +160,7 @@ def parse_arguments(description, steps=5):
     parser.add_argument("--batch_size", type=int, default=8)
     parser.add_argument("--steps", type=int, default=steps)
     parser.add_argument("--micro_batches", type=int, nargs="+", default=[1, 2, 4, 8], help="for TRL to choose from")
+    parser.add_argument("--padded", action="store_true", help="for a hybrid, whose examples TRL cannot keep apart")
     parser.add_argument("--skip_defaults", action="store_true", help="leave out TRL with its default settings")
     parser.add_argument("--unsloth", metavar="PYTHON", help="also run Unsloth, with the Python of a venv that has it")
     return parser.parse_args()
@@ -177,7 +178,7 @@ def main():
             os.environ["UNSLOTH_CPU_LOAD_IN_4BIT"] = str(int(job["quantization"] == "nf4"))
             peers["Unsloth"] = job | {"unsloth": arguments.unsloth}
         for peer, told in peers.items():
-            best = fastest_settings(told, arguments.micro_batches)
+            best = fastest_settings(told, arguments.micro_batches, arguments.padded)
             name = f"{peer} at its best (micro-batch {best['per_device_train_batch_size']})"
             compare(name, run_peer(told, [best])[0], ours, job)
         if not arguments.skip_defaults:

@@ -13,6 +13,22 @@ QWEN3_8B = LLAMA_3_8B | {
     "vocab_size": 151936,
     "num_hidden_layers": 36,
 }
+# Eight of its layers, without a vocabulary. Every fourth is attention, and the others are Gated DeltaNet.
+QWEN3_5_08B_LAYERS = {
+    "model_type": "qwen3_5_text",
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "tie_word_embeddings": True,
+    "dtype": "bfloat16",
+}
 
 
 def write_random_rows(path, count, length, vocabulary):

@@ -20,6 +20,8 @@ from shardtune.kernels.compiled import Kernel, _Compiled
 from shardtune.kernels.decode import decode_groups
 from shardtune.kernels.loss import FrozenHeadLoss, LogitTransform
 from shardtune.kernels.norm import rms_norm
+from shardtune.kernels.recurrent.convolution import convolve
+from shardtune.kernels.recurrent.gated_norm import GatedNorm, gated_norm
 from shardtune.kernels.rotary import rotate
 from tests.support.devices import DEVICE, NEEDS_GPU
 
@@ -44,6 +46,8 @@ def call_every_kernel(dtype):
     query, key = rotate(leaf(40, 4, 16), leaf(40, 2, 16), leaf(40, 16).detach(), leaf(40, 16).detach(), compiled=True)
     segments = Segments([np.arange(40)], [40], DEVICE)
     tiled_attention(query, key, key, segments, ScoreOptions(0.25, 9, 30.0), leaf(4), compiled=True).sum().backward()
+    mixed = convolve(leaf(40, 64), leaf(64, 1, 4), leaf(64), segments, activate=True, compiled=True)
+    gated_norm(mixed, leaf(40, 64), leaf(16), GatedNorm(4, 1e-6, False, "silu"), compiled=True).sum().backward()
 
     labels = torch.zeros(40, dtype=torch.int64, device=DEVICE)
     for hidden in (leaf(40, 64), leaf(40, 64).detach()):

@@ -24,6 +24,7 @@ PAIRS = [
     for good, bad in zip(ROWS, ROWS[::-1], strict=True)
 ]
 FAMILIES = ("gemma2", "gemma3_text", "gpt_oss", "qwen3_moe", "deepseek_v3", "llama4_text", "gpt2", "falcon", "mamba2")
+FAMILIES += ("qwen3_5_text", "nemotron_h", "lfm2")
 # With the library that writes each, which a GPU machine may lack.
 WRITERS = {"bnb-nf4-nested": "bitsandbytes", "bnb-int8": "bitsandbytes", "mxfp4": "transformers"}
 WRITERS |= {"gptq-act-order": "auto_round", "awq": "auto_round", "fp8": "compressed_tensors"}

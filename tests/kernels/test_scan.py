@@ -68,20 +68,20 @@ def token_by_token(query, key, value, log_decay, strength, delta_rule, state=0):
     return torch.stack(outputs), state
 
 
-def scan_tensors(tokens, seed=0):
+def scan_tensors(tokens, seed, key_size):
     torch.manual_seed(seed)
     # The first head hardly forgets, and the last forgets at once.
     log_decay = -torch.rand(tokens, 4) * torch.tensor([0.02, 0.3, 3, 300])
-    vectors = torch.randn(tokens, 2, 6), torch.randn(tokens, 2, 6), torch.randn(tokens, 4, 5)
+    vectors = torch.randn(tokens, 2, key_size), torch.randn(tokens, 2, key_size), torch.randn(tokens, 4, key_size - 1)
     return *vectors, log_decay, torch.rand(tokens, 4)
 
 
-def check_scan(route, seed, delta_rule, **precision):
+def check_scan(route, seed, delta_rule, key_size=6, **precision):
     pack, segments = short_pack(seed)
     assert_agree(
         lambda *tensors: route(ScanInputs(*tensors), segments, delta_rule),
         functools.partial(by_sequence, lambda *tensors: token_by_token(*tensors, delta_rule)[0], pack),
-        scan_tensors(pack.input_ids.size, seed),
+        scan_tensors(pack.input_ids.size, seed, key_size),
         **precision,
     )
 
@@ -93,8 +93,9 @@ def test_scan_follows_each_sequence(seed, delta_rule, small_blocks):
 
 
 @RULES
-def test_scan_in_bf16(delta_rule):
-    check_scan(chunked_scan, 0, delta_rule, tolerance=5e-3, dtype=torch.bfloat16)
+@pytest.mark.parametrize("key_size", [6, 128])
+def test_scan_in_bf16(delta_rule, key_size):
+    check_scan(chunked_scan, 0, delta_rule, key_size, tolerance=5e-3, dtype=torch.bfloat16)
 
 
 def test_scan_keeps_little_more_than_its_inputs():
@@ -158,6 +159,23 @@ def test_convolution_follows_each_sequence(seed, taps, activate, small_blocks):
         lambda x, weight, bias: by_sequence(functools.partial(one_sequence, weight, bias), pack, x),
         [torch.randn(pack.input_ids.size, 12), torch.randn(12, 1, taps), torch.randn(12)],
     )
+
+
+def test_compiled_kernels_agree_with_eager_ones():
+    pack, segments = short_pack(0)
+    torch.manual_seed(0)
+    shapes = [(pack.input_ids.size, 64), (32, 1, 4), (32,), (16,)]
+    leaves = [torch.randn(shape).to(DEVICE).requires_grad_() for shape in shapes]
+
+    def results(compiled):
+        projected, taps, bias, weight = leaves
+        x, gate = projected.chunk(2, dim=1)
+        mixed = convolve(x, taps, bias, segments, True, compiled)
+        out = gated_norm(mixed, gate, weight, GatedNorm(2, 1e-6, False, "silu"), compiled)
+        return out, *torch.autograd.grad(out.square().sum(), leaves)
+
+    for found, expected in zip(results(True), results(False), strict=True):
+        assert (found - expected).norm() < 1e-5 * expected.norm()
 
 
 @pytest.mark.parametrize("gate_first", [True, False])

@@ -15,7 +15,7 @@ from tests.support.families import tiny_family
 from tests.support.first_step import assert_same_step, build_trainer, load_reference, move_adapters, reference_step
 from tests.support.models import token_rows
 
-# Two families of prefixes, with a branch off a branch, and rows longer than a chunk of the scan.
+# Two families of prefixes, with a branch off a branch.
 ROWS = token_rows(3, prefix=9, shortest=3, longest=40) + token_rows(2, seed=1, prefix=2, shortest=3, longest=9)
 ROWS += [{name: [*values[:11], 5, 6, 7] for name, values in ROWS[0].items()}]
 GROUPED = {"linear_num_key_heads": 2}

@@ -25,7 +25,7 @@ class BlockSizes(NamedTuple):
 
 # A CPU's blocks should stay in its cache. A GPU's should be large enough to hide the launches.
 _CPU_BLOCKS = BlockSizes(
-    eager_kernel=2**18, attention_scores=2**21, logits=2**23, expert_weights=2**21, scan_states=2**21, scan_chunk=32
+    eager_kernel=2**18, attention_scores=2**21, logits=2**23, expert_weights=2**21, scan_states=2**22, scan_chunk=64
 )
 _GPU_BLOCKS = BlockSizes(
     eager_kernel=2**23, attention_scores=2**26, logits=2**26, expert_weights=2**25, scan_states=2**25, scan_chunk=64

@@ -14,6 +14,8 @@ For a whole chunk, either rule is three lines of matrix products, whose `_Terms`
     end = kept * start + write.T @ written
 
 The backward pass keeps the inputs and the states between blocks of chunks, and computes each block again.
+
+The products may be in bf16. The decays, the triangular system and the state that is carried on are always fp32.
 """
 
 import math
@@ -31,10 +33,13 @@ from shardtune.kernels.recurrent.chunks import EMPTY, Block, cut_into_blocks
 from shardtune.kernels.tracing import peak_rounds
 
 _NORM_EPSILON = 1e-6
+_NARROWEST_BF16_KEY = 64
 # A smaller factor changes no sum, and its products would be subnormal, which some CPUs take 100 times longer over.
 _LEAST_LOG_DECAY = -40.0
 # About one state is kept for each block, so this bounds the memory of models with large states.
 _FEWEST_BLOCK_CHUNKS = 8
+# Chunks are padded to a multiple of this, so that few matmul shapes are ever set up.
+_LENGTH_MULTIPLE = 16
 
 
 class ScanInputs(NamedTuple):
@@ -54,6 +59,15 @@ class ScanInputs(NamedTuple):
         return self.value.shape[1], self.key.shape[2], self.value.shape[2]
 
 
+def _matmul_dtype(inputs: ScanInputs, delta_rule: bool) -> torch.dtype:
+    """Return bf16 where its rounding moves each gradient by under about 0.5%: for the delta rule with wide keys.
+
+    A state can pass fp16's range.
+    """
+    is_accurate = delta_rule and inputs.key.shape[2] >= _NARROWEST_BF16_KEY
+    return torch.bfloat16 if inputs.value.dtype == torch.bfloat16 and is_accurate else torch.float32
+
+
 def block_limits(inputs: ScanInputs) -> tuple[int, int]:
     """Return the most chunks and the most tokens of a block."""
     sizes, (heads, key_size, value_size) = block_sizes(inputs.value), inputs.state_shape
@@ -65,7 +79,7 @@ def block_limits(inputs: ScanInputs) -> tuple[int, int]:
 
 @outside_autocast_and_compile
 def chunked_scan(inputs: ScanInputs, segments: Segments, delta_rule: bool) -> Tensor:
-    """Return each token's output, `[tokens, heads, value size]`. It is computed in fp32."""
+    """Return each token's output, `[tokens, heads, value size]`."""
     blocks = segments.derived(_padded_blocks, block_sizes(inputs.value).scan_chunk, *block_limits(inputs))
     return _Scan.apply(blocks, delta_rule, *inputs)
 
@@ -76,25 +90,29 @@ class _PaddedBlock:
     def __init__(self, block: Block, device: torch.device) -> None:
         self.rows, self.waves, self.takes, self.leaves = block
         starts, stops, _ = np.array([chunk for wave in block.waves for chunk in wave.chunks]).T[:, :, None]
-        rows = starts + np.arange((stops - starts).max())
+        rows = starts + np.arange(-(-(stops - starts).max() // _LENGTH_MULTIPLE) * _LENGTH_MULTIPLE)
         is_token = rows < stops
         self.shape = rows.shape
         self._sources = upload(np.minimum(rows, stops - 1).ravel(), device)
         self._places = upload(np.flatnonzero(is_token)[rows[is_token].argsort()], device)
         self._is_padding = upload(~is_token.ravel(), device, torch.bool)
 
-    def gather(self, tensor: Tensor, pad_with_zeros: bool = False) -> Tensor:
-        """Return a copy of the block's part of `[tokens, heads, size]`, as `[chunks, heads, length, size]` in fp32."""
+    def gather(self, tensor: Tensor, dtype: torch.dtype, pad_with_zeros: bool = False) -> Tensor:
+        """Return a copy of the block's part of `[tokens, heads, size]`, as `[chunks, heads, length, size]`."""
         rows = tensor.index_select(0, self._sources)
         if pad_with_zeros:
             rows.masked_fill_(self._is_padding[:, None, None], 0)
         by_head = rows.unflatten(0, self.shape).transpose(1, 2)
-        return by_head.new_empty(by_head.shape, dtype=torch.float32).copy_(by_head)
+        return by_head.new_empty(by_head.shape, dtype=dtype).copy_(by_head)
 
-    def gather_inputs(self, inputs: ScanInputs) -> ScanInputs:
+    def gather_inputs(self, inputs: ScanInputs, dtype: torch.dtype) -> ScanInputs:
         """Return the block's inputs, in which padding neither decays the state nor writes to it."""
-        gates = (self.gather(gate[:, :, None], pad_with_zeros=True) for gate in (inputs.log_decay, inputs.strength))
-        return ScanInputs(self.gather(inputs.query), self.gather(inputs.key), self.gather(inputs.value), *gates)
+        gates = (
+            self.gather(gate[:, :, None], torch.float32, pad_with_zeros=True)
+            for gate in (inputs.log_decay, inputs.strength)
+        )
+        vectors = (self.gather(tensor, dtype) for tensor in (inputs.query, inputs.key, inputs.value))
+        return ScanInputs(*vectors, *gates)
 
     def scatter(self, batch: Tensor, out: Tensor) -> None:
         """Write `batch`, laid out as `gather` returns it, to the block's rows of `out`."""
@@ -125,7 +143,7 @@ class _Terms(NamedTuple):
     write: Tensor
     # `[chunks * heads, length, length]`.
     scores: Tensor
-    # `[chunks * heads, 1, 1]`.
+    # `[chunks * heads, 1, 1]`, in fp32.
     kept: Tensor
     # Shaped like `read`. Only the delta rule has it.
     erase: Tensor | None = None
@@ -151,15 +169,22 @@ def _terms(batch: ScanInputs, delta_rule: bool) -> _Terms:
 
     # The norms scale the small matrices, which spares passes over the queries and keys.
     overlaps = key @ key.mT
-    key_scale = torch.rsqrt(overlaps.diagonal(dim1=3, dim2=4).unsqueeze(4) + _NORM_EPSILON)
-    query_scale = torch.rsqrt((query * query).sum(dim=4, keepdim=True) + _NORM_EPSILON) * query.shape[4] ** -0.5
+    key_scale = torch.rsqrt(overlaps.diagonal(dim1=3, dim2=4).unsqueeze(4).float() + _NORM_EPSILON)
+    query_scale = torch.rsqrt((query * query).sum(dim=4, keepdim=True).float() + _NORM_EPSILON) * query.shape[4] ** -0.5
     # A token also erases what the chunk's earlier tokens wrote under a similar key, which is a triangular system.
     system = overlaps * between * (strength * key_scale * key_scale.mT)
     solved = torch.linalg.solve_triangular(system, strength.squeeze(4).diag_embed(), upper=False, unitriangular=True)
     mixing = solved * key_scale
-    read, erase = query * (query_scale * since_start), key * (key_scale * since_start)
-    terms = [read, (mixing * until_end).mT @ key, (scores * query_scale) @ mixing, kept, erase]
+    # Scaled in fp32, since the gradient of the decay is a sum whose terms partly cancel.
+    read, erase = query.float() * (query_scale * since_start), key.float() * (key_scale * since_start)
+    dtype = key.dtype
+    write = (mixing * until_end).to(dtype).mT @ key
+    terms = [read.to(dtype), write, ((scores * query_scale) @ mixing).to(dtype), kept, erase.to(dtype)]
     return _Terms(*(term.flatten(0, 2) for term in terms))
+
+
+def _joined(states: list[Tensor]) -> Tensor:
+    return states[0] if len(states) == 1 else torch.cat(states)
 
 
 def _advance(
@@ -173,11 +198,13 @@ def _advance(
     starts = written.new_empty(len(written), *earlier[EMPTY].shape[1:])
     states = {name: earlier[name] for name in (EMPTY, *block.takes)}
     for wave, (whole, continued) in zip(block.waves, block.wave_places(heads), strict=True):
-        start = torch.cat([states[chunk.parent] for chunk in wave.chunks], out=starts[whole])
+        parents = [states[chunk.parent] for chunk in wave.chunks]
+        start = torch.cat(parents, out=starts[whole])
         if terms.erase is not None:
             written[whole].baddbmm_(terms.erase[whole], start, alpha=-1)
         if wave.ends:
-            ends = (starts[continued] * terms.kept[continued]).baddbmm_(terms.write[continued].mT, written[continued])
+            ends = (terms.write[continued].mT @ written[continued]).float()
+            ends.addcmul_(_joined(parents[: len(wave.ends)]), terms.kept[continued])
             states.update(zip(wave.ends, ends.split(heads), strict=True))
     return starts, written, states
 
@@ -191,17 +218,20 @@ def _retreat(
     """
     heads, grad = grad.shape[1], grad.flatten(0, 1)
     grad_written, grad_starts = terms.scores.mT @ grad, terms.read.mT @ grad
-    grad_write, grad_kept = grad.new_zeros(terms.write.shape), grad.new_zeros(terms.kept.shape)
+    grad_write, grad_kept = grad.new_zeros(terms.write.shape), terms.kept.new_zeros(terms.kept.shape)
     for wave, (whole, continued) in zip(block.waves[::-1], block.wave_places(heads)[::-1], strict=True):
         if wave.ends:
-            grad_end = torch.cat([grad_states.pop(name) for name in wave.ends])
-            grad_written[continued].baddbmm_(terms.write[continued], grad_end)
-            grad_starts[continued].addcmul_(grad_end, terms.kept[continued])
-            torch.bmm(written[continued], grad_end.mT, out=grad_write[continued])
-            grad_kept[continued] = grad_end.mul_(starts[continued]).sum(dim=(1, 2), keepdim=True)
+            grad_end = _joined([grad_states.pop(name) for name in wave.ends])
+            rounded = grad_end.to(grad.dtype)
+            grad_written[continued].baddbmm_(terms.write[continued], rounded)
+            torch.bmm(written[continued], rounded.mT, out=grad_write[continued])
+            grad_kept[continued] = (grad_end * starts[continued]).sum(dim=(1, 2), keepdim=True)
         if terms.erase is not None:
             grad_starts[whole].baddbmm_(terms.erase[whole].mT, grad_written[whole], alpha=-1)
-        for chunk, grad_start in zip(wave.chunks, grad_starts[whole].split(heads), strict=True):
+        grad_parents = grad_starts[whole].float()
+        if wave.ends:
+            grad_parents[: len(grad_end)].addcmul_(grad_end, terms.kept[continued])
+        for chunk, grad_start in zip(wave.chunks, grad_parents.split(heads), strict=True):
             if chunk.parent in grad_states:
                 grad_states[chunk.parent].add_(grad_start)
             elif chunk.parent != EMPTY:
@@ -213,7 +243,7 @@ def _retreat(
 
 def _block_output(block: _PaddedBlock, inputs: ScanInputs, delta_rule: bool, states: dict[int, Tensor]) -> Tensor:
     """Return a block's gathered output, and add the states that it leaves to `states`."""
-    batch = block.gather_inputs(inputs)
+    batch = block.gather_inputs(inputs, _matmul_dtype(inputs, delta_rule))
     terms = _terms(batch, delta_rule)
     starts, written, ends = _advance(block, terms, batch.value, states)
     states.update({name: ends[name].clone() for name in block.leaves})
@@ -229,12 +259,12 @@ def _block_gradients(
     grad_states: dict[int, Tensor],
 ) -> ScanInputs:
     """Compute a block again, and return the gradients of its gathered inputs."""
-    batch = block.gather_inputs(inputs)
+    batch = block.gather_inputs(inputs, _matmul_dtype(inputs, delta_rule))
     leaves = [tensor.requires_grad_() for tensor in (batch.query, batch.key, batch.log_decay, batch.strength)]
     with torch.enable_grad():
         terms = _terms(batch, delta_rule)
     starts, written, _ = _advance(block, terms, batch.value, states)
-    grad = block.gather(grad, pad_with_zeros=True)
+    grad = block.gather(grad, written.dtype, pad_with_zeros=True)
     grad_terms, grad_value = _retreat(block, terms, starts, written, grad, grad_states)
     outputs, grad_outputs = ([term for term in group if term is not None] for group in (terms, grad_terms))
     grad_query, grad_key, *grad_gates = torch.autograd.grad(outputs, leaves, grad_outputs)
