@@ -19,8 +19,9 @@ if "RANK" in os.environ or sys.orig_argv[1].endswith("shardtune"):
     lockstep.install()
 
     def measure(root, _):
-        # The planner's trace comes first.
-        if any(weight.is_meta for weight in root.parameters()) or not list(root.parameters()):
+        # The checks of single modules for fusing, and the planner's trace, come first.
+        is_whole_model = hasattr(root, "packing") or hasattr(root, "generate")
+        if not is_whole_model or any(weight.is_meta for weight in root.parameters()):
             return
         hook.remove()
         dtypes = sorted({str(weight.dtype) for weight in root.parameters()})
