@@ -83,7 +83,8 @@ PRINTS_MEMORY_AT_EACH_PLAN = """
 import gc
 from shardtune.plan import choose
 measure = choose.measure_machine
-held = lambda: sum(type(thing).__name__ == "PackedModel" for thing in gc.get_objects())
+# The planner traces one that holds no memory.
+held = lambda: sum(type(thing).__name__ == "PackedModel" and thing.device.type != "meta" for thing in gc.get_objects())
 choose.measure_machine = lambda *args: (print("models held:", held()), measure(*args))[1]
 """
 

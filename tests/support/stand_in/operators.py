@@ -29,6 +29,8 @@ def compute(operator, args, kwargs):
         return operator(*(value.float() if isinstance(value, torch.Tensor) else value for value in args))
     if name == "log_sigmoid_backward":  # The CPU's needs a buffer that CUDA's forward pass leaves empty.
         return args[0] * torch.sigmoid(-args[1])
+    if name == "histc":  # Only CUDA counts integers.
+        return operator(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
     if name == "_fused_rms_norm_backward":
         return torch._decomp.decomposition_table[operator](*args)
 
