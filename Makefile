@@ -9,7 +9,7 @@ GPU_PYTHON_VERSION ?= 3.12
 # The tests start hundreds of processes, which must not each compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-oldest gpu-check gpu-ready gpu-wheels gpu-simulated stand-in
+.PHONY: demo test test-slow lint test-oldest gpu-check gpu-ready gpu-wheels gpu-simulated stand-in
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -20,9 +20,12 @@ demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py out/demo
 
 # These tests start more ranks than most machines have GPUs.
-test test-oldest: export CUDA_VISIBLE_DEVICES :=
+test test-slow test-oldest: export CUDA_VISIBLE_DEVICES :=
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(PYTEST_ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not slow" $(PYTEST_ARGS)
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest --numprocesses 2 -m slow $(PYTEST_ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -46,6 +46,7 @@ torch.testing.assert_close(found, torch.nn.functional.rms_norm(x, [64], weight, 
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="needs two vector widths")
 def test_cpus_of_two_kinds_can_share_the_cache(tmp_path):
     for capability in ("avx512", "avx2"):

@@ -33,6 +33,7 @@ def test_the_adapter_lowers_the_loss_on_unseen_rows_when_peft_loads_it(shared_da
     assert after < 0.9 * before
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_dpo_raises_the_preference_accuracy_on_unseen_rows(shared_data, tmp_path):
     rows = [
