@@ -8,6 +8,7 @@ import ast
 import inspect
 import pkgutil
 import re
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -125,7 +126,11 @@ ENTRIES = {
     "transformers.utils.chat_template_utils._compile_jinja_template": lambda make: make("").environment.sandboxed,
     "_apply": lambda llama: takes("fn")(llama._apply),
     "_apply_gate": is_in_source_of("transformers.integrations.moe", "._apply_gate("),
-    "_apply_post_expert_norm": is_in_source_of("transformers.integrations.moe", "._apply_post_expert_norm("),
+    # No experts of the oldest supported release have such a norm.
+    "_apply_post_expert_norm": lambda llama: (
+        version("transformers").startswith("5.17.")
+        or is_in_source_of("transformers.integrations.moe", "._apply_post_expert_norm(")(llama)
+    ),
     "_attn_implementation": lambda llama: llama.config._attn_implementation == "sdpa",
     "_backward_hooks": lambda _: lists_hook("_backward_hooks", "register_full_backward_hook"),
     "_backward_pre_hooks": lambda _: lists_hook("_backward_pre_hooks", "register_full_backward_pre_hook"),
