@@ -45,7 +45,7 @@ class ModelFiles:
             raise _no_config([path.name for path in self.folder.iterdir()])
 
     def find(self, filename: str) -> Path | None:
-        """A file that the model may not have, downloaded if need be."""
+        """Return a file that the model may not have, downloaded if need be."""
         path = self.folder / filename
         # The cache also remembers which files a commit lacks.
         if self.revision and try_to_load_from_cache(self._name, filename, revision=self.revision) is None:
@@ -72,7 +72,10 @@ class ModelFiles:
         return files if all(file.is_file() for file in files) else []
 
     def weights(self, other_names: tuple[str, ...] = ()) -> list[Path]:
-        """The weight files, downloaded if need be. Other copies of the weights in the repository are left there."""
+        """Return the weight files, downloaded if need be.
+
+        Other copies of the weights in the repository are left there.
+        """
         if present := self.present_weights(other_names):
             return present
         path = next(filter(None, map(self.find, _WEIGHT_FILES + other_names)), None)

@@ -40,7 +40,7 @@ class Origin:
 
 
 def match_keys(model: PreTrainedModel, stored: dict[str, Stored]) -> dict[str, Origin]:
-    """The origin of each tensor of the model that the checkpoint holds."""
+    """Return the origin of each tensor of the model that the checkpoint holds."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
@@ -126,7 +126,7 @@ class StoredNames:
 def _as_views(
     name: str, converter: "WeightConverter", inputs: Inputs, stored: dict[str, Stored], targets: dict[str, Tensor]
 ) -> dict[str, Origin] | None:
-    """The conversions that only stack, split or transpose, which leave any run of rows readable by itself."""
+    """Return the conversions that only stack, split or transpose, which leave any run of rows readable by itself."""
     operations = [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations]
     keys = [key for group in inputs.values() for key in group]
     if operations == [("MergeModulelist", 0), ("Concatenate", 1)]:
@@ -170,7 +170,7 @@ def _one_expert(stack: Stored, expert: int, experts: int) -> Stored:
 def _computed(
     name: str, converter: "WeightConverter", inputs: Inputs, stored: dict[str, Stored], model: PreTrainedModel
 ) -> dict[str, Origin]:
-    """Any other conversion runs in Transformers, on whole tensors."""
+    """Return the result of any other conversion, which Transformers runs on whole tensors."""
     tensors = {key: stored[key] for group in inputs.values() for key in group}
     plain = {key: tensor for key, tensor in tensors.items() if isinstance(tensor, LazyTensor)}
     if len(plain) < len(tensors):
@@ -196,5 +196,5 @@ def _computed(
 
 @functools.lru_cache(maxsize=1)
 def _latest(convert: Any) -> dict[str, Tensor]:
-    """A tensor is read in many pieces, and should be converted once."""
+    """Return `convert()`, and keep the last result, since a tensor is read in many pieces."""
     return convert()

@@ -29,7 +29,7 @@ class Matrix:
 
 
 def find_matrices(skeleton: PreTrainedModel) -> dict[str, Matrix]:
-    """Every linear layer's weight and every fused expert parameter, by parameter name."""
+    """Return every linear layer's weight and every fused expert parameter, by parameter name."""
     head = skeleton.get_output_embeddings()
     routers = {inner for router in _routers(skeleton) for inner in router.modules()}
     matrices = []

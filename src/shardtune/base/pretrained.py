@@ -59,7 +59,7 @@ class Checkpoint:
         return tuple(self._targets[name].shape)
 
     def dtype(self, name: str) -> torch.dtype:
-        """As stored. A quantized tensor decodes to fp32."""
+        """Return a tensor's dtype as it is stored. A quantized tensor decodes to fp32."""
         dtypes = {part.dtype for part in self._plain(name)}
         return dtypes.pop() if len(dtypes) == 1 else torch.float32
 
@@ -74,7 +74,7 @@ class Checkpoint:
         return WeightFormat(matrix.columns, self.dtype(matrix.name))
 
     def order(self, matrix: Matrix) -> Tensor | None:
-        """The stored order of the columns: `[columns]`, or `[experts, columns]` since each expert has its own."""
+        """Return the stored order of the columns: `[columns]`, or `[experts, columns]` for experts."""
         if not self.format(matrix).reordered:
             return None
         parts, rows = self._quantized(matrix.name), matrix.rows // max(matrix.experts, 1)
@@ -82,7 +82,7 @@ class Checkpoint:
         return torch.stack(orders) if matrix.experts else orders[0]
 
     def matrix_rows(self, matrix: Matrix, start: int, stop: int, device: torch.device | str = "cpu") -> FrozenWeight:
-        """Rows of the [outputs, inputs] matrix. Rows of several reordered experts carry no `order`."""
+        """Return rows of the [outputs, inputs] matrix. Rows of several reordered experts carry no `order`."""
         format = self.format(matrix)
         if start >= stop:
             tensors = {name: torch.empty(0, width, dtype=dtype) for name, (width, dtype) in format.fields.items()}
@@ -106,7 +106,7 @@ class Checkpoint:
         return FrozenWeight(format, tensors, None if weight.order is None else weight.order.to(device))
 
     def tensor_rows(self, name: str, start: int, stop: int) -> Tensor:
-        """A slice along axis 0 of any parameter or persistent buffer, as the skeleton holds it."""
+        """Return a slice along axis 0 of any parameter or persistent buffer, as the skeleton holds it."""
         length, *inner = self.shape(name)
         stop = min(stop, length)
         if start >= stop:
@@ -152,7 +152,7 @@ class Checkpoint:
         return _join([part.read() for part in _clip(self._plain(name), start, stop)]).to(self.dtype(name))
 
     def _slabs(self, matrix: Matrix) -> list[LazyTensor]:
-        """A floating-point matrix as [outputs, inputs] pieces."""
+        """Return a floating-point matrix as [outputs, inputs] pieces."""
         slabs = []
         for part in self._plain(matrix.name):
             slabs += [part[expert] for expert in range(part.shape[0])] if len(part.shape) == 3 else [part]
@@ -202,13 +202,16 @@ class Checkpoint:
                 self._parts |= dict.fromkeys(names, self._parts[present[0]])
 
     def _sample(self, name: str) -> Tensor:
-        """The first and last rows, where special and added tokens are. A rank should not read a whole embedding."""
+        """Return the first and last rows, where special and added tokens are.
+
+        A rank should not read a whole embedding.
+        """
         length = self.shape(name)[0]
         return torch.cat([self.tensor_rows(name, start, start + 64) for start in (0, max(length - 64, 0))]).float()
 
 
 def _clip(parts: Sequence[Part], start: int, stop: int) -> Iterator[Part]:
-    """Rows `[start, stop)` of parts that follow one another."""
+    """Return rows `[start, stop)` of parts that follow one another."""
     for part in parts:
         if start < part.shape[0] and stop > 0:
             yield part[max(start, 0) : stop]

@@ -12,7 +12,7 @@ from shardtune.errors import UserError
 
 
 def auto_class(config: PreTrainedConfig) -> Any:
-    """The class that users load this model with."""
+    """Return the class that users load this model with."""
     if not getattr(config, "is_encoder_decoder", False):
         for candidate in (AutoModelForCausalLM, AutoModelForImageTextToText):
             if type(config) in candidate._model_mapping:
@@ -33,7 +33,10 @@ def build_skeleton(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedMo
 
 
 def build_remote_skeleton(config: PreTrainedConfig, dtype: torch.dtype, revision: str | None) -> PreTrainedModel:
-    """A repository's own code computes its buffers only in its constructors, so those run on the CPU."""
+    """Return the model of a repository's own code, with its parameters on the meta device.
+
+    That code computes its buffers only in its constructors, so those run on the CPU.
+    """
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
     from transformers.initialization import no_init_weights
 

@@ -80,7 +80,7 @@ class ModelSource:
         return isinstance(self.importer, BitsAndBytes) and major.isdigit() and int(major) >= 5
 
     def skeleton(self, dtype: torch.dtype | None = None) -> PreTrainedModel:
-        """A fresh model on the meta device. Its non-persistent buffers are real, and computed for `dtype`."""
+        """Return a fresh model on the meta device. Its non-persistent buffers are real, and computed for `dtype`."""
         if self._ties_head:
             # Only the files tell whether the head really is tied. What else is wrong with them is told later.
             with suppress(UserError):
@@ -200,7 +200,7 @@ class ModelSource:
             part["tie_word_embeddings"] = False
 
     def module_names(self, names: list[str]) -> list[str]:
-        """The skeleton's names for modules that the user names as in the checkpoint."""
+        """Return the skeleton's names for modules that the user names as in the checkpoint."""
         return qwen1.qwen2_modules(names) if self.is_qwen1 else names
 
     def _mention_unused(self, checkpoint: Checkpoint) -> None:
@@ -301,7 +301,7 @@ class ModelSource:
 
 @functools.cache
 def _explain_own_code(name: str, model_type: str) -> None:
-    """Cached, since a command describes its model several times."""
+    """Say that the repository's layers are not used. Cached, since a command describes its model several times."""
     notice(
         f"trust_remote_code has no effect on the layers of {name}: its model_type {model_type} is built into "
         "Transformers, whose code is run instead of any in the repository. It still applies to the tokenizer."

@@ -37,7 +37,7 @@ SAFETENSORS_DTYPES = {
 
 
 def open_tensors(path: Path) -> dict[str, LazyTensor]:
-    """The tensors of a safetensors or PyTorch file."""
+    """Return the tensors of a safetensors or PyTorch file."""
     try:
         with path.open("rb") as file:
             if file.read(32).startswith(b"version https://git-lfs"):

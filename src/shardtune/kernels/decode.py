@@ -24,12 +24,12 @@ def _widths(bits: int) -> list[int]:
 
 
 def codes_per_byte(bits: int) -> int:
-    """The number that a group's size must be a multiple of."""
+    """Return the number that a group's size must be a multiple of."""
     return 8 // _widths(bits)[-1]
 
 
 def pack_codes(codes: Tensor, bits: int) -> Tensor:
-    """uint8 `[groups, size]` to uint8 `[groups, size * bits / 8]`."""
+    """Pack uint8 `[groups, size]` to uint8 `[groups, size * bits / 8]`."""
     parts, low_bit = [], 0
     for width in _widths(bits):
         planes = ((codes >> low_bit) & (2**width - 1)).chunk(8 // width, dim=1)
@@ -42,7 +42,7 @@ def pack_codes(codes: Tensor, bits: int) -> Tensor:
 
 
 def _planes(packed: Tensor, bits: int) -> list[Tensor]:
-    """A group's codes, in consecutive runs."""
+    """Return a group's codes, in consecutive runs."""
     if 8 % bits == 0:
         return [(packed >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
     count = codes_per_byte(bits)
@@ -63,7 +63,7 @@ def unpack_codes(packed: Tensor, bits: int) -> Tensor:
 
 
 def _select(masks: list[Tensor], words: list[int]) -> Tensor | int:
-    """The word whose index the masks spell. This compiles to vector instructions, and a look-up does not."""
+    """Return the word whose index the masks spell. This compiles to vector instructions, and a look-up does not."""
     if not masks:
         return words[0]
     lower, upper = words[: len(words) // 2], words[len(words) // 2 :]
@@ -72,7 +72,7 @@ def _select(masks: list[Tensor], words: list[int]) -> Tensor | int:
 
 
 def _e4m3(codes: Tensor) -> Tensor:
-    """By arithmetic, since GPUs before Ada cannot compile a conversion from FP8."""
+    """Return the FP8 codes' values by arithmetic, since GPUs before Ada cannot compile a conversion from FP8."""
     exponent, mantissa = ((codes >> 3) & 15).float(), (codes & 7).float()
     magnitude = (mantissa + 8 * exponent.clamp(max=1)) * torch.exp2(exponent.clamp(min=1) - 10)
     return magnitude * (1 - 2 * (codes >> 7).float())
@@ -80,7 +80,10 @@ def _e4m3(codes: Tensor) -> Tensor:
 
 @functools.cache
 def _entries(table: Table, device: torch.device, in_pairs: bool) -> Tensor:
-    """`in_pairs`, two neighbouring codes are one 16-bit index, and their two values one 64-bit entry."""
+    """Return the table as a tensor.
+
+    With `in_pairs`, two neighbouring codes are one 16-bit index, and their two values one 64-bit entry.
+    """
     if table == "e4m3":
         values = _e4m3(torch.arange(256, device=device))
     else:
@@ -109,13 +112,13 @@ def _as_tensor(table: tuple[float, ...], device: torch.device) -> Tensor:
 
 
 def _gathered(packed: Tensor, bits: int, table: tuple[float, ...]) -> Tensor:
-    """The codes' entries as `[groups, planes, bytes]`, for a GPU, where `_selected` compiles to fp32 buffers."""
+    """Return the codes' entries as `[groups, planes, bytes]`, for a GPU, where `_selected` compiles to fp32 buffers."""
     shifts = torch.arange(0, 8, bits, device=packed.device, dtype=torch.int32)[:, None]
     return _as_tensor(table, packed.device)[(packed.int()[:, None, :] >> shifts) & (2**bits - 1)]
 
 
 def _selected(packed: Tensor, bits: int, table: tuple[float, ...]) -> list[Tensor]:
-    """The codes' entries in consecutive runs, for a CPU."""
+    """Return the codes' entries in consecutive runs, for a CPU."""
     # PyTorch's compiler converts integers with vector instructions only in loops of one vector's length.
     runs = packed.split(_LANES, dim=1) if packed.shape[1] <= 4 * _LANES else [packed]
     code_bits = range(len(table).bit_length() - 2, -1, -1)

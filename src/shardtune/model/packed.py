@@ -38,9 +38,8 @@ class PackedModel(nn.Module):
         # What the model does to its head's output. The first forward pass finds it.
         self.transform: LogitTransform | None = None
         vocabulary = model.get_output_embeddings().tokens
-        self._probe = torch.tensor(np.resize(np.array(_PROBE_LOGITS, np.float32), vocabulary), device=device).view(
-            1, 1, -1
-        )
+        probe_logits = np.resize(np.array(_PROBE_LOGITS, np.float32), (1, 1, vocabulary))
+        self._probe = torch.tensor(probe_logits, device=device)
         # Transformers' own balancing loss would depend on how the step is cut into packs.
         for switch in ("output_router_logits", "output_attentions", "output_hidden_states"):
             if getattr(model.config.get_text_config(), switch, False):

@@ -92,7 +92,7 @@ def _small_mixer(module: Any) -> Any:
 
 
 def _small_mamba2(module: Any) -> Any:
-    """Also shrink the state and the chunks, for which Transformers' code would take gigabytes."""
+    """Return a `_small_mixer` with a small state and chunks too, or Transformers' code would take gigabytes."""
     small = _small_mixer(module)
     small.ssm_state_size, small.chunk_size = _STATE_SIZE, 4
     small.conv_dim = channels = small.intermediate_size + 2 * small.n_groups * _STATE_SIZE

@@ -10,7 +10,7 @@ from shardtune.quant.lazy import LazyTensor
 
 
 def unpack_stream(words: Tensor, bits: int, count: int) -> Tensor:
-    """The first `count` codes of each row of int32 words, as uint8."""
+    """Return the first `count` codes of each row of int32 words, as uint8."""
     # The layout repeats every `period` bytes.
     period = bits // math.gcd(bits, 8)
     rows, width = words.shape[0], words.shape[1] * 4
@@ -27,7 +27,7 @@ def unpack_stream(words: Tensor, bits: int, count: int) -> Tensor:
 
 
 def pack_stream(codes: Tensor, bits: int) -> Tensor:
-    """Rows of uint8 codes to int32 words, for a width that divides a byte."""
+    """Pack rows of uint8 codes into int32 words, for a width that divides a byte."""
     fields = pad(codes, (0, -codes.shape[1] % (32 // bits))).unflatten(1, (-1, 8 // bits))
     data = fields[..., 0].clone()
     for index in range(1, 8 // bits):
@@ -36,13 +36,13 @@ def pack_stream(codes: Tensor, bits: int) -> Tensor:
 
 
 def read_words(words: LazyTensor, bits: int, start: int, stop: int) -> tuple[Tensor, int]:
-    """The whole words of each row that hold codes `[start, stop)`, and how many codes come before `start` in them."""
+    """Return each row's whole words that hold codes `[start, stop)`, and how many codes precede `start` in them."""
     period = 32 // math.gcd(bits, 32)
     first = start // period * period
     return words[:, first * bits // 32 : -(-stop * bits // 32)].read(), start - first
 
 
 def read_stream(words: LazyTensor, bits: int, start: int, stop: int) -> Tensor:
-    """Codes `[start, stop)` of each row."""
+    """Return codes `[start, stop)` of each row."""
     data, skipped = read_words(words, bits, start, stop)
     return unpack_stream(data, bits, skipped + stop - start)[:, skipped:]

@@ -28,7 +28,10 @@ _BINS, _UNSURE = 2**14, 255
 
 
 def block_format(table: tuple[float, ...], columns: int, dtype: torch.dtype, block: int = BLOCK) -> WeightFormat:
-    """Blocks run through the flattened matrix, so a row's groups are the pieces that no block boundary cuts."""
+    """Return the format of a matrix that is quantized in blocks.
+
+    Blocks run through the flattened matrix, so a row's groups are the pieces that no block boundary cuts.
+    """
     return WeightFormat(columns, dtype, bits=4, group=math.gcd(columns, block), table=table)
 
 
@@ -40,7 +43,7 @@ def quantized_format(kind: str, columns: int, dtype: torch.dtype) -> WeightForma
 
 
 def from_blocks(format: WeightFormat, codes: Tensor, absmax: Tensor, block: int, skipped: int) -> FrozenWeight:
-    """From `[rows, columns]` codes that begin `skipped` weights into the first of the `absmax` blocks."""
+    """Pack `[rows, columns]` codes that begin `skipped` weights into the first of the `absmax` blocks."""
     first, count = skipped // format.group, len(codes) * format.groups
     scale = absmax[:, None].expand(-1, block // format.group).flatten()[first : first + count]
     return FrozenWeight.from_codes(format, codes, scale.view(len(codes), format.groups))
@@ -71,7 +74,7 @@ def quantize_rows(kind: str, read: Callable[[int, int], Tensor], columns: int, s
 
 
 def quantize_blocks(blocks: Tensor, kind: str) -> tuple[Tensor, Tensor]:
-    """The nearest table entry for each weight of `[count, 64]` blocks, and each block's absmax."""
+    """Return the nearest table entry for each weight of `[count, 64]` blocks, and each block's absmax."""
     if blocks.device.type != "cpu":
         scaled, absmax = _normalize(blocks)
         return _search(scaled, kind), absmax
@@ -111,6 +114,6 @@ def _normalize(blocks: Tensor) -> tuple[Tensor, Tensor]:
 
 @functools.cache
 def _thresholds(kind: str) -> tuple[Tensor, Tensor]:
-    """The midpoints between the table's sorted entries, and those entries' codes."""
+    """Return the midpoints between the table's sorted entries, and those entries' codes."""
     entries, codes = torch.tensor(TABLES[kind], dtype=torch.float32).sort(stable=True)
     return (entries[:-1] + entries[1:]) / 2, codes.to(torch.uint8)

@@ -85,7 +85,7 @@ class FrozenWeight:
         order: Tensor | None = None,
         row_scale: Tensor | None = None,
     ) -> "FrozenWeight":
-        """From one uint8 code for each input, in the inputs' order, and `[rows, groups]` scales and zero points."""
+        """Pack one uint8 code for each input, in the inputs' order, with `[rows, groups]` scales and zero points."""
         rows, (width, _) = len(codes), format.fields["codes"]
         if order is not None:
             codes = codes.index_select(1, order)
@@ -113,7 +113,7 @@ class FrozenWeight:
         return len(self), self.format.columns
 
     def split(self, axis: int, count: int) -> list["FrozenWeight"]:
-        """At most `count` runs of rows, or of stored columns in whole groups."""
+        """Return at most `count` runs of rows, or of stored columns in whole groups."""
         size, unit = self.shape[axis], math.lcm(_ALIGNMENT, self.format.group if axis else 1)
         step = -(-size // (count * unit)) * unit
         cut = self._stored_columns if axis else self.rows
@@ -135,7 +135,7 @@ class FrozenWeight:
         return FrozenWeight(self.format, tensors, self.order)
 
     def codes(self) -> Tensor:
-        """One code for each input, in the inputs' order."""
+        """Return one code for each input, in the inputs' order."""
         return self._in_input_order(self._by_row(unpack_codes(self._by_group("codes"), self.format.stored_bits)))
 
     def decode(self, dtype: torch.dtype = torch.float32, compiled: bool = False) -> Tensor:

@@ -46,7 +46,7 @@ def _input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
 
 @Kernel
 def _weight_gradient(grad: Tensor, x: Tensor, taps: int) -> Tensor:
-    """`grad` belongs to the last rows of `x`."""
+    """Return the gradient of the weight. `grad` belongs to the last rows of `x`."""
     wide = grad.float()
     return torch.stack([(rows[len(x) - len(grad) :] * wide).sum(dim=0) for rows in _shifted(x, taps, True)])
 

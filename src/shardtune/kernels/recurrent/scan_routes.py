@@ -39,7 +39,7 @@ def _fla_applies(inputs: ScanInputs, delta_rule: bool) -> bool:
 def fla_agrees(
     device: torch.device, dtype: torch.dtype, groups: int, state_shape: tuple[int, int, int], delta_rule: bool
 ) -> bool:
-    """Whether fla is installed, runs here, and gives the values and gradients of PyTorch's route on a pack."""
+    """Return whether fla is installed, runs here, and gives the values and gradients of PyTorch's route on a pack."""
     try:
         _fla_kernel(delta_rule)
     except Exception:  # It is missing, or does not go with this Triton.

@@ -27,7 +27,7 @@ _IMPORTERS: dict[str, type[Importer]] = {
 
 
 def choose_importer(config: dict[str, Any]) -> Importer:
-    """The importer for a `quantization_config`."""
+    """Return the importer for a `quantization_config`."""
     # Model Optimizer may name no method, or keep the one of the checkpoint that it started from.
     if config.get("quant_algo") and config.get("quant_method") != "compressed-tensors":
         return ModelOpt(config)

@@ -35,8 +35,9 @@ class Awq(Importer):
         return None if self.skipped.has(names) else self._format(columns, dtype)
 
     def gather(self, tensors: dict[str, LazyTensor]) -> dict[str, Stored]:
-        """Scales that belong to no matrix divide an activation, in families whose MLP has no gate to fold them into.
+        """Gather the matrices, and refuse scales that belong to none.
 
+        Those divide an activation, in families whose MLP has no gate to fold them into.
         They differ by input, which a frozen weight's scales cannot, so only scales of 1 can be left out.
         """
         stored = super().gather(tensors)
@@ -62,7 +63,7 @@ class Awq(Importer):
 
 
 def _read_outputs(words: LazyTensor, start: int, stop: int) -> Tensor:
-    """`[stop - start, len(words)]` codes from words that are packed along the output axis."""
+    """Return `[stop - start, len(words)]` codes from words that are packed along the output axis."""
     data = words.transpose()[start // 8 : ceil_div(stop, 8)].read()
     nibbles = unpack_stream(data, 4, data.shape[1] * 8).view(*data.shape, 8)
     return torch.stack([nibbles[..., nibble] for nibble in _NIBBLES], dim=1).flatten(0, 1)[start % 8 :][: stop - start]

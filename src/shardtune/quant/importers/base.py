@@ -26,7 +26,7 @@ class Module:
         return self._tensors[self.name + suffix].dtype if self.has(suffix) else None
 
     def take(self, suffix: str, *shape: int | None, dtype: torch.dtype | None = None) -> LazyTensor:
-        """`None` in `shape` stands for any size, and no shape for any shape."""
+        """Take one stored tensor and check it. `None` in `shape` stands for any size, and no shape for any shape."""
         key = self.name + suffix
         if key not in self._tensors:
             raise UserError(f"the tensor {key} is missing")
@@ -56,7 +56,7 @@ class Importer(ABC):
 
     @abstractmethod
     def expected_format(self, names: Names, columns: int, dtype: torch.dtype) -> WeightFormat | None:
-        """A module's format by the config alone, or None if it is left in floating point."""
+        """Return a module's format by the config alone, or None if it is left in floating point."""
 
     def names_head(self, names: Names) -> bool:
         """Return whether the config asks for the head to be quantized, which no library does unasked."""
@@ -69,7 +69,7 @@ class Importer(ABC):
         return True
 
     def key(self, module: Module) -> str:
-        """The key that the matrix would have in floating point."""
+        """Return the key that the matrix would have in floating point."""
         return module.name + ".weight"
 
     def gather(self, tensors: dict[str, LazyTensor]) -> dict[str, Stored]:
@@ -100,7 +100,7 @@ def group_width(group_size: int | None, columns: int) -> int:
 
 
 def activation_order(groups: Tensor, group: int, key: str) -> Tensor | None:
-    """The column order that puts each group's inputs together, or None if they are together already."""
+    """Return the column order that puts each group's inputs together, or None if they are together already."""
     in_order = torch.arange(len(groups), dtype=groups.dtype) // group
     if torch.equal(groups, in_order):
         return None

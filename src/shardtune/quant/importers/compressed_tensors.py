@@ -66,7 +66,7 @@ class CompressedTensors(Importer):
             self._schemes.append((_Targets(group.get("targets") or ["Linear"]), weights))
 
     def _scheme(self, names: Names) -> dict[str, Any] | None:
-        """A target that names the module wins over one that names its class."""
+        """Return the module's scheme. A target that names the module wins over one that names its class."""
         kind = "Embedding" if names[0].endswith("embed_tokens") else "Linear"
         by_name = [scheme for name in names for targets, scheme in self._schemes if targets.has([name])]
         by_class = [scheme for targets, scheme in self._schemes if kind in targets.plain]

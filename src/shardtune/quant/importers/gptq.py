@@ -76,10 +76,10 @@ class Gptq(Importer):
         return LazyMatrix(rows, format, read_rows, read_order)
 
     def _stores_one_less(self, settings: dict[str, Any], zeros: LazyTensor, rows: int) -> bool:
-        """Whether a matrix's zero points are stored as in version 1, each less one.
+        """Return whether a matrix's zero points are stored as in version 1, each less one.
 
-        A symmetric matrix has them all in the middle of the range, so its first group shows how they were stored.
-        That outranks the config: Qwen3.5's files store them as version 2 does, and do not say so.
+        A symmetric matrix has them all in the middle of the range, so its first group shows how they were stored. That
+        outranks the config: Qwen3.5's files store them as version 2 does, and do not say so.
         """
         if settings.get("sym", True):
             middle = 2 ** (settings["bits"] - 1)
